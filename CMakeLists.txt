@@ -1,0 +1,24 @@
+cmake_minimum_required(VERSION 3.22)
+project(godwit VERSION 0.1.0 LANGUAGES CXX)
+
+option(GODWIT_CUDA "Build the CUDA back end when nvcc is found" ON)
+option(GODWIT_TESTS "Build the tests" ON)
+
+include(cmake/Toolchain.cmake)
+
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json 3.10 REQUIRED)
+find_package(PkgConfig REQUIRED)
+
+# Each layer depends only on those before it.
+foreach(layer core formats ops backends text hub models engine cli)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
+    add_subdirectory(src/${layer})
+  endif()
+endforeach()
+
+if(GODWIT_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

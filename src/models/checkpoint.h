@@ -1,0 +1,47 @@
+// One view of a model's files, whatever their format.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "formats/stored_matrix.h"
+#include "models/config.h"
+
+namespace godwit {
+
+/// Tensors go by their GGUF names ("blk.3.attn_q.weight") and follow GGUF's conventions: norm
+/// weights hold the whole gain, and `ssm_a` holds -exp(A_log). Two differences: the norm before
+/// every MLP is `ffn_norm`, and Llama's query and key rows keep transformers' order.
+///
+/// Each getter checks the shape, and throws an Error that names the file and its own name for the
+/// tensor. Only `values` reads weights.
+class Checkpoint {
+ public:
+  virtual ~Checkpoint() = default;
+
+  virtual const ModelConfig& config() const = 0;
+
+  virtual StoredMatrix matrix(const std::string& name, int64_t rows, int64_t cols) const = 0;
+
+  /// One matrix per expert, all of one type.
+  virtual std::vector<StoredMatrix> experts(const std::string& name, int count, int64_t rows,
+                                            int64_t cols) const = 0;
+
+  /// A small tensor in float32, flattened and checked to be finite.
+  virtual std::vector<float> values(const std::string& name, int64_t count) const = 0;
+
+  /// The n-gram table's shards in order: one type, and as many rows in each as in the first,
+  /// except that the last may have fewer.
+  virtual std::vector<StoredMatrix> ngram_table() const = 0;
+};
+
+/// Opens a checkpoint folder or any part of a GGUF file, reading headers only.
+std::unique_ptr<Checkpoint> open_checkpoint(const std::filesystem::path& path);
+
+/// Reads a config.json alone. Hash constants, which checkpoints store as tensors, are derived.
+ModelConfig read_config(const std::filesystem::path& config_json);
+
+}  // namespace godwit
