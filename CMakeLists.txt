@@ -5,6 +5,7 @@ option(GODWIT_CUDA "Build the CUDA back end when nvcc is found" ON)
 option(GODWIT_TESTS "Build the tests" ON)
 
 include(cmake/Toolchain.cmake)
+include(cmake/Sanitizers.cmake)
 
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
@@ -21,4 +22,8 @@ endforeach()
 if(GODWIT_TESTS)
   enable_testing()
   add_subdirectory(tests)
+endif()
+
+if(GODWIT_TESTS OR GODWIT_FUZZ)
+  add_subdirectory(fuzz)
 endif()

@@ -1,0 +1,21 @@
+# libFuzzer targets for the readers of untrusted files:
+#   cmake --preset fuzz && cmake --build --preset fuzz && build-fuzz/fuzz/gguf_fuzzer CORPUS_FOLDER
+# Without GODWIT_FUZZ the sources are only compiled, which keeps them in step with the readers.
+
+function(godwit_fuzzer name library)
+  if(NOT EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${name}.cpp)
+    return()
+  endif()
+  if(GODWIT_FUZZ)
+    add_executable(${name}_fuzzer ${name}.cpp)
+    target_link_options(${name}_fuzzer PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(${name}_fuzzer OBJECT ${name}.cpp)
+  endif()
+  target_link_libraries(${name}_fuzzer PRIVATE ${library})
+endfunction()
+
+godwit_fuzzer(gguf godwit_formats)
+godwit_fuzzer(safetensors godwit_formats)
+godwit_fuzzer(tokenizer godwit_text)
+godwit_fuzzer(jinja godwit_text)

@@ -1,0 +1,59 @@
+"""Fixtures that every system test may use. Heavy imports belong in the tests that need them."""
+
+import functools
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@functools.cache
+def has_gpu():
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False)
+    except OSError:
+        return False
+    return listing.returncode == 0 and "GPU " in listing.stdout
+
+
+@pytest.fixture(scope="session")
+def godwit():
+    """The command under test."""
+    path = Path(os.environ.get("GODWIT_BIN", ROOT / "build" / "godwit")).resolve()
+    assert path.is_file(), f"{path} is missing: build it, or set GODWIT_BIN"
+    return path
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """An optional folder of models and tools that are not part of the repository."""
+    path = Path(os.environ.get("GODWIT_SHARED", ROOT.parent / "shared")).resolve()
+    if not path.is_dir():
+        pytest.skip(f"{path} is absent")
+    return path
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    """The snapshot folder of a small real model, fetched by the hub's own client."""
+    hub = pytest.importorskip("huggingface_hub")
+    needed = ["config.json", "generation_config.json", "tokenizer*.json", "model.safetensors"]
+    try:
+        path = Path(hub.snapshot_download(HUB_MODEL, allow_patterns=needed))
+    except OSError as error:
+        pytest.skip(f"{HUB_MODEL} cannot be downloaded: {error}")
+    if not all(any(path.glob(pattern)) for pattern in needed):
+        pytest.skip(f"the hub is out of reach, and the cache has only part of {HUB_MODEL}")
+    return path
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def device(request):
+    """Each value of --device that this machine can run."""
+    if request.param == "cuda" and not has_gpu():
+        pytest.skip("no NVIDIA GPU")
+    return request.param
