@@ -30,6 +30,9 @@ struct StoredMatrix : MatrixShape {
 
   const std::byte* row(int64_t index) const { return data + index * row_bytes(); }
   StoredMatrix slice(int64_t first_row, int64_t row_count) const;
+
+  /// Points `data` at new memory of bytes() bytes, and returns it for the caller to fill.
+  std::byte* allocate();
 };
 
 /// Decodes `out.size()` weights, a whole number of blocks.
@@ -38,7 +41,8 @@ void decode_weights(WeightType type, const std::byte* blocks, std::span<float> o
 /// Throws, naming the matrix's origin, if a weight is NaN or infinite.
 void require_finite(const StoredMatrix& matrix, ThreadPool& pool);
 
-/// Encodes as Q8_0 or Q4_0, to the bytes that ggml's reference quantisers give.
+/// Encodes as Q8_0 or Q4_0, to the bytes that ggml's reference quantisers give. Throws if a weight
+/// is not finite or too large for the format.
 StoredMatrix quantize(const StoredMatrix& matrix, WeightType type, ThreadPool& pool);
 
 }  // namespace godwit

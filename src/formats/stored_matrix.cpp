@@ -1,0 +1,164 @@
+#include "formats/stored_matrix.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <new>
+
+#include "core/error.h"
+#include "core/thread_pool.h"
+
+namespace godwit {
+namespace {
+
+template <class Visit>
+void for_each_row(const MatrixShape& shape, ThreadPool& pool, const Visit& visit) {
+  constexpr int64_t kWeightsPerTask = 1 << 18;
+  const int64_t rows_per_task = kWeightsPerTask / (shape.cols + 1) + 1;
+  pool.for_each(ceil_div(shape.rows, rows_per_task), [&](int64_t task, int /*thread*/) {
+    const int64_t end = std::min(shape.rows, (task + 1) * rows_per_task);
+    for (int64_t row = task * rows_per_task; row < end; ++row) visit(row);
+  });
+}
+
+/// Whether packed floats are all finite. `exponents` masks each one's exponent in a 64-bit word.
+/// Adding one to an exponent carries into the sign bit exactly when it is all ones.
+bool packed_floats_are_finite(std::span<const std::byte> bytes, uint64_t exponents) {
+  using Words = uint64_t __attribute__((vector_size(16)));
+  const uint64_t ones = exponents & ~(exponents << 1);
+  Words carries{};
+  const auto accumulate = [&](size_t at, size_t size) {
+    Words words{};
+    memcpy(&words, bytes.data() + at, size);
+    carries |= (words & exponents) + ones;
+  };
+  size_t at = 0;
+  for (; at + sizeof(Words) <= bytes.size(); at += sizeof(Words)) accumulate(at, sizeof(Words));
+  if (at < bytes.size()) accumulate(at, bytes.size() - at);
+  return ((carries[0] | carries[1]) & (exponents + ones)) == 0;
+}
+
+constexpr uint64_t exponent_mask(WeightType type) {
+  if (type == WeightType::kF32) return 0x7f8000007f800000;
+  return type == WeightType::kF16 ? 0x7c007c007c007c00 : 0x7f807f807f807f80;
+}
+
+bool is_finite(Half value) { return (value.bits & 0x7c00) != 0x7c00; }
+
+template <class F>
+bool row_is_finite(const std::byte* row, int64_t cols) {
+  const std::span blocks(reinterpret_cast<const typename F::Block*>(row), cols / F::kWeights);
+  if constexpr (F::kWeights == 1) {
+    return packed_floats_are_finite(std::as_bytes(blocks), exponent_mask(F::kType));
+  } else {
+    return std::all_of(blocks.begin(), blocks.end(), [](const typename F::Block& block) {
+      if constexpr (F::kHasMinimum) {
+        if (!is_finite(block.d_min)) return false;
+      }
+      return is_finite(block.d);
+    });
+  }
+}
+
+using Group = std::array<float, 32>;
+
+/// The first of the weights that lie furthest from zero.
+float extreme(const Group& weights) {
+  float found = weights[0];
+  for (const float weight : weights) found = std::abs(weight) > std::abs(found) ? weight : found;
+  return found;
+}
+
+float inverse_or_zero(float scale) { return std::isfinite(1 / scale) ? 1 / scale : 0; }
+
+void encode(const Group& weights, format::Q8_0::Block& block) {
+  const float scale = std::abs(extreme(weights)) / 127;
+  const float inverse = inverse_or_zero(scale);
+  block.d = Half(scale);
+  for (int i = 0; i < 32; ++i) {
+    // std::round without the library call: the addend is the float just below one half.
+    const float code = weights[i] * inverse;
+    block.codes[i] = static_cast<int8_t>(code + std::copysign(0x1.fffffep-2f, code));
+  }
+}
+
+void encode(const Group& weights, format::Q4_0::Block& block) {
+  const float scale = extreme(weights) / -8;
+  const float inverse = inverse_or_zero(scale);
+  const auto code = [&](int i) {
+    return std::min(15, static_cast<int>(weights[i] * inverse + 8.5f));
+  };
+  block.d = Half(scale);
+  for (int i = 0; i < 16; ++i) block.nibbles[i] = static_cast<uint8_t>(code(i) | code(i + 16) << 4);
+}
+
+template <class F>
+StoredMatrix quantize_as(const StoredMatrix& matrix, ThreadPool& pool) {
+  require(matrix.cols % F::kWeights == 0, "{}: {} needs rows of a multiple of {} weights, found {}",
+          matrix.origin, F::kName, F::kWeights, matrix.cols);
+  require_finite(matrix, pool);
+  StoredMatrix result = matrix;
+  result.type = F::kType;
+  std::byte* const out = result.allocate();
+  // Decoding this many weights at once takes whole blocks of any format.
+  constexpr int64_t kStep = 256;
+  for_each_row(matrix, pool, [&](int64_t row) {
+    auto* block = reinterpret_cast<typename F::Block*>(out + row * result.row_bytes());
+    std::array<float, kStep> decoded{};
+    for (int64_t col = 0; col < matrix.cols; col += kStep) {
+      const auto weights = std::span(decoded).first(std::min(kStep, matrix.cols - col));
+      decode_weights(matrix.type, matrix.row(row) + stored_bytes(matrix.type, col), weights);
+      for (size_t at = 0; at < weights.size(); at += F::kWeights, ++block) {
+        Group group{};
+        std::copy_n(&weights[at], group.size(), group.begin());
+        encode(group, *block);
+        if (!is_finite(block->d)) fail("{}: a weight is too large for {}", matrix.origin, F::kName);
+      }
+    }
+  });
+  return result;
+}
+
+}  // namespace
+
+StoredMatrix StoredMatrix::slice(int64_t first_row, int64_t row_count) const {
+  StoredMatrix part = *this;
+  part.data = row(first_row);
+  part.rows = row_count;
+  return part;
+}
+
+std::byte* StoredMatrix::allocate() {
+  static constexpr std::align_val_t kAlignment{64};
+  auto* memory = static_cast<std::byte*>(operator new(static_cast<size_t>(bytes()), kAlignment));
+  owner = std::shared_ptr<void>(memory, [](void* block) { operator delete(block, kAlignment); });
+  data = memory;
+  return memory;
+}
+
+void decode_weights(WeightType type, const std::byte* blocks, std::span<float> out) {
+  with_format(type, [&]<class F>(F) {
+    const auto* block = reinterpret_cast<const typename F::Block*>(blocks);
+    for (size_t at = 0; at < out.size(); at += F::kWeights, ++block) {
+      for (int i = 0; i < F::kWeights; ++i) out[at + i] = F::decode(*block, i);
+    }
+  });
+}
+
+void require_finite(const StoredMatrix& matrix, ThreadPool& pool) {
+  const auto is_finite_row = with_format(matrix.type, []<class F>(F) { return &row_is_finite<F>; });
+  for_each_row(matrix, pool, [&](int64_t row) {
+    if (!is_finite_row(matrix.row(row), matrix.cols)) {
+      fail("{}: a weight is NaN or infinite", matrix.origin);
+    }
+  });
+}
+
+StoredMatrix quantize(const StoredMatrix& matrix, WeightType type, ThreadPool& pool) {
+  if (type == WeightType::kQ8_0) return quantize_as<format::Q8_0>(matrix, pool);
+  if (type == WeightType::kQ4_0) return quantize_as<format::Q4_0>(matrix, pool);
+  fail("weights can be quantised to Q8_0 or Q4_0, not to {}", type_name(type));
+}
+
+}  // namespace godwit
