@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "formats/random_weights.h"
+#include "ops/program.h"
+
+namespace godwit {
+
+/// Memory from a back end, aligned to Arena::kAlignment and not cleared.
+using Buffer = std::shared_ptr<std::byte>;
+
+/// A compiled program. It refers to its back end and to the memory that its ops name.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+
+  /// Queues one pass over the program.
+  virtual void run() = 0;
+};
+
+/// A device with one queue: packing, copies and programs take effect in the order of the calls.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// Such as "NVIDIA H100 80GB HBM3" or "CPU (AVX2, 8 threads)".
+  virtual std::string name() const = 0;
+  /// Whether device memory is host memory.
+  virtual bool is_host() const = 0;
+  /// How much more can be allocated now.
+  virtual size_t free_bytes() const = 0;
+  virtual Numerics numerics(Precision precision) const = 0;
+
+  virtual Buffer allocate(size_t bytes) = 0;
+  /// Host memory that the device can read.
+  virtual Buffer allocate_pinned(size_t bytes) { return allocate(bytes); }
+  /// `from` may be reused on return.
+  virtual void upload(void* to, const void* from, size_t bytes) = 0;
+  /// Waits for everything queued so far.
+  virtual void download(void* to, const void* from, size_t bytes) = 0;
+
+  /// Packing loses nothing, so one copy of the weights serves both precisions.
+  virtual size_t packed_bytes(const MatrixShape& shape) const = 0;
+  virtual void pack(const StoredMatrix& matrix, void* to) = 0;
+  /// Packs random_matrix(shape, random).
+  virtual void pack_random(const MatrixShape& shape, RandomWeights random, void* to) = 0;
+  /// Does what godwit::fill_random does, in memory from allocate_pinned.
+  virtual void fill_random(const MatrixShape& shape, RandomWeights random, std::byte* pinned) = 0;
+
+  /// Touches no memory that the ops name. Throws, by name, for an op that cannot run here. The
+  /// result never shrinks when a program of the same phase gets more rows, runs or outputs.
+  virtual size_t workspace_bytes(std::span<const Op> ops) const = 0;
+  /// `workspace` needs no initial contents, and executables may share it.
+  virtual std::unique_ptr<Executable> compile(std::span<const Op> ops, void* workspace) = 0;
+};
+
+}  // namespace godwit

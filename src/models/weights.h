@@ -1,0 +1,99 @@
+// A model's weights, on a back end.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "backends/backend.h"
+#include "core/progress.h"
+#include "models/checkpoint.h"
+
+namespace godwit {
+
+/// What turns the residual into a block's input: a norm, or with `down` a hyper-connection.
+struct InputWeights {
+  const float* gain = nullptr;
+  Weight down, up, inject;
+};
+
+struct GatedDeltaWeights {
+  Weight qkv, gate, a, b, out;
+  const float* conv = nullptr;
+  const float* decay_rate = nullptr;
+  const float* a_bias = nullptr;
+  const float* gain = nullptr;
+};
+
+struct AttentionWeights {
+  Weight q, k, v, out;
+  const float* q_gain = nullptr;
+  const float* k_gain = nullptr;
+  Weight index_q, index_k;
+  const float* index_q_gain = nullptr;
+  const float* index_k_gain = nullptr;
+};
+
+struct MoeWeights {
+  Weight router, shared_gate;
+  SwiGlu<ExpertWeights> routed;
+  SwiGlu<Weight> shared;
+};
+
+struct PleWeights {
+  NgramHash hash;
+  NgramTable embeddings;
+  Weight key, value;
+  const float* key_gain = nullptr;
+  const float* query_gain = nullptr;
+  const float* conv_gain = nullptr;
+  const float* conv = nullptr;
+};
+
+struct LayerWeights {
+  std::optional<PleWeights> ple;
+  InputWeights mixer_input;
+  std::variant<AttentionWeights, GatedDeltaWeights> mixer;
+  InputWeights mlp_input;
+  std::variant<SwiGlu<Weight>, MoeWeights> mlp;
+};
+
+struct WeightSizes {
+  size_t device_bytes = 0;
+  size_t ngram_table_bytes = 0;  ///< in host memory
+  size_t bytes_per_token = 0;    ///< what decoding one token reads, caches and state aside
+};
+
+struct Model {
+  ModelConfig config;
+  Weight embedding;
+  Rope rope;
+  std::vector<LayerWeights> layers;
+  InputWeights head_input;
+  Weight head;
+
+  WeightSizes sizes;
+  std::vector<std::shared_ptr<const void>> storage;
+};
+
+struct LoadOptions {
+  /// Q8_0 or Q4_0, for the large matrices that are stored in more bits than that.
+  std::optional<WeightType> quantize;
+  /// Replaces the file's YaRN factor.
+  std::optional<double> yarn_factor;
+  /// Copies the n-gram table to pinned memory instead of reading it where it is mapped.
+  bool pin_ngram_table = false;
+  int threads = 0;
+};
+
+/// Checks every tensor's name, shape and type without reading weights or allocating. The result
+/// has sizes, and addresses that are good only for measuring programs.
+Model outline_model(const Checkpoint& checkpoint, const Backend& backend,
+                    const LoadOptions& options);
+
+Model load_model(const Checkpoint& checkpoint, Backend& backend, const LoadOptions& options,
+                 const Progress& progress = {});
+
+}  // namespace godwit

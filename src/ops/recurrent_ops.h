@@ -1,0 +1,71 @@
+// Ops that carry state from token to token.
+#pragma once
+
+#include "ops/linear_ops.h"
+
+namespace godwit {
+
+/// Causal depthwise convolution: out_t = silu(sum_j kernel[j] * x_{t - (taps - 1 - j) dilation}).
+/// Each run's last rows are left in `history`.
+struct Conv {
+  RowTable table;
+  Tensor x;                       ///< [rows, channels]
+  const float* kernel = nullptr;  ///< [channels, taps]
+  int taps = 0;
+  int dilation = 1;
+  History history;  ///< at least reach() long
+  Tensor out;       ///< [rows, channels]
+
+  GODWIT_HOST_DEVICE int reach() const { return (taps - 1) * dilation; }
+};
+
+struct DeltaHeads {
+  int key_heads = 0, value_heads = 0, key_dim = 0, value_dim = 0;
+  bool tiled = false;  ///< how value heads share key heads: 0 1 0 1 rather than 0 0 1 1
+
+  GODWIT_HOST_DEVICE int key_head(int value_head) const {
+    return tiled ? value_head % key_heads : value_head / (value_heads / key_heads);
+  }
+  GODWIT_HOST_DEVICE int query_column(int value_head) const {
+    return key_head(value_head) * key_dim;
+  }
+  GODWIT_HOST_DEVICE int key_column(int value_head) const {
+    return key_heads * key_dim + query_column(value_head);
+  }
+  GODWIT_HOST_DEVICE int value_column(int value_head) const {
+    return 2 * key_heads * key_dim + value_head * value_dim;
+  }
+  GODWIT_HOST_DEVICE int qkv_width() const { return value_column(value_heads); }
+  GODWIT_HOST_DEVICE int64_t state_offset(int slot, int value_head) const {
+    return (int64_t{slot} * value_heads + value_head) * key_dim * value_dim;
+  }
+};
+
+/// Gated delta rule. For each value head, taking a run's tokens in order:
+///   k = k / sqrt(k.k + 1e-6);   q = q / sqrt(q.q + 1e-6) / sqrt(key_dim)
+///   S = exp(decay_rate softplus(a + a_bias)) S;   S += k sigmoid(b) (v - S^T k)^T;   out = S^T q
+struct GatedDelta {
+  static constexpr float kEpsilon = 1e-6f;
+
+  Precision precision = Precision::kFast;
+  RowTable table;
+  DeltaHeads heads;
+  Tensor qkv;                         ///< [rows, heads.qkv_width()]: all q, all k, all v
+  Tensor a, b;                        ///< f32 [rows, value_heads]
+  const float* decay_rate = nullptr;  ///< [value_heads], negative
+  const float* a_bias = nullptr;      ///< [value_heads]
+  float* state = nullptr;             ///< S, [slots, value_heads, key_dim, value_dim], in place
+  Tensor out;                         ///< [rows, value_heads * value_dim]
+};
+
+/// Per head: out = rms(x) * gain * sigmoid(gate), or silu(gate).
+struct GatedNorm {
+  Tensor x, gate;               ///< [rows, heads * head_dim]
+  const float* gain = nullptr;  ///< [head_dim]
+  int head_dim = 0;
+  float epsilon = 0;
+  bool sigmoid_gate = false;
+  Tensor out;  ///< [rows, heads * head_dim]
+};
+
+}  // namespace godwit
