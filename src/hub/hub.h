@@ -12,9 +12,10 @@ namespace godwit {
 
 struct HubOptions {
   std::string endpoint = "https://huggingface.co";
-  std::filesystem::path cache;             ///< the folder that holds `models--OWNER--NAME`
-  std::string token;                       ///< sent to the endpoint's scheme, host and port alone
-  std::filesystem::path ca_bundle;         ///< replaces the system's trusted certificates
+  std::filesystem::path cache;      ///< the folder that holds `models--OWNER--NAME`
+  std::string token;                ///< sent to the endpoint's scheme, host and port alone
+  std::string http_proxy;           ///< for plain HTTP; libcurl finds the other proxies itself
+  std::filesystem::path ca_bundle;  ///< replaces the system's trusted certificates
   std::chrono::seconds stall_timeout{30};  ///< a connection silent for this long is given up
   bool offline = false;                    ///< use the cache and nothing else
   bool refresh = false;  ///< look for a newer revision even when the cache has the whole model
