@@ -17,7 +17,8 @@ namespace godwit {
 /// every MLP is `ffn_norm`, and Llama's query and key rows keep transformers' order.
 ///
 /// Each getter checks the shape, and throws an Error that names the file and its own name for the
-/// tensor. Only `values` reads weights.
+/// tensor. Only `values` reads weights, except that a matrix which is misaligned or needs its rows
+/// reordered is copied.
 class Checkpoint {
  public:
   virtual ~Checkpoint() = default;

@@ -1,0 +1,8 @@
+# Reading a model's files needs no back end, so tests and fuzzers can link it alone.
+godwit_library(checkpoint
+  checkpoint.cpp config.cpp gguf_checkpoint.cpp gguf_config.cpp json_config.cpp
+  safetensors_checkpoint.cpp)
+target_link_libraries(godwit_checkpoint PUBLIC godwit_formats)
+
+godwit_library(models rope.cpp)
+target_link_libraries(godwit_models PUBLIC godwit_checkpoint)

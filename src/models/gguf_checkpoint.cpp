@@ -1,0 +1,81 @@
+#include <algorithm>
+
+#include "models/readers.h"
+
+namespace godwit {
+namespace {
+
+/// GGUF orders a Llama head's rows so that rope pairs neighbours. This restores the halves.
+StoredMatrix split_rotary_pairs(const StoredMatrix& paired, int head_dim) {
+  StoredMatrix halves = paired;
+  std::byte* const out = halves.allocate();
+  for (int64_t row = 0; row < paired.rows; ++row) {
+    const int64_t i = row % head_dim;
+    const int64_t target = row - i + i / 2 + i % 2 * (head_dim / 2);
+    std::copy_n(paired.row(row), paired.row_bytes(), out + target * paired.row_bytes());
+  }
+  return halves;
+}
+
+/// `name` with `suffix`, which it ends with, replaced.
+std::string with_suffix(const std::string& name, std::string_view suffix, const char* replacement) {
+  return name.substr(0, name.size() - suffix.size()) + replacement;
+}
+
+class GgufCheckpoint final : public Checkpoint {
+ public:
+  explicit GgufCheckpoint(Gguf gguf) : gguf_(std::move(gguf)), config_(config_from_gguf(gguf_)) {}
+
+  const ModelConfig& config() const override { return config_; }
+
+  StoredMatrix matrix(const std::string& name, int64_t rows, int64_t cols) const override {
+    StoredMatrix stored = tensor(name).matrix({rows, cols});
+    const bool rotates = name.ends_with(".attn_q.weight") || name.ends_with(".attn_k.weight");
+    if (config_.architecture != Architecture::kLlama || !rotates) return stored;
+    return split_rotary_pairs(stored, config_.attention.head_dim);
+  }
+
+  std::vector<StoredMatrix> experts(const std::string& name, int count, int64_t rows,
+                                    int64_t cols) const override {
+    constexpr std::array<std::string_view, 2> kHalves = {"ffn_gate_exps.weight",
+                                                         "ffn_up_exps.weight"};
+    for (int half = 0; half < 2; ++half) {
+      if (!name.ends_with(kHalves[half])) continue;
+      const auto joined =
+          gguf_.tensors().find(with_suffix(name, kHalves[half], "ffn_gate_up_exps.weight"));
+      if (joined != gguf_.tensors().end()) {
+        return unstack_experts(joined->second, count, rows, cols, half, 2);
+      }
+    }
+    return unstack_experts(tensor(name), count, rows, cols);
+  }
+
+  std::vector<float> values(const std::string& name, int64_t count) const override {
+    constexpr std::string_view kMlpNorm = ".ffn_norm.weight";
+    if (info_of(config_.architecture).hybrid && name.ends_with(kMlpNorm)) {
+      return tensor(with_suffix(name, kMlpNorm, ".post_attention_norm.weight")).values(count);
+    }
+    return tensor(name).values(count);
+  }
+
+  std::vector<StoredMatrix> ngram_table() const override {
+    if (!config_.ple) return {};
+    return {matrix("per_layer_token_embd.weight", config_.ple->table_rows, config_.ple->row_width)};
+  }
+
+ private:
+  const StoredTensor& tensor(std::string_view name) const {
+    return find_tensor(gguf_.tensors(), name, gguf_.name());
+  }
+
+  Gguf gguf_;
+  ModelConfig config_;
+};
+
+}  // namespace
+
+std::unique_ptr<Checkpoint> gguf_checkpoint(Gguf gguf) {
+  return std::make_unique<GgufCheckpoint>(std::move(gguf));
+}
+
+}  // namespace godwit
