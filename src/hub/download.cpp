@@ -48,7 +48,8 @@ class Hasher {
 /// A file that is created if need be, read from its start and written at its end.
 class GrowingFile {
  public:
-  explicit GrowingFile(const fs::path& path) : path_(path) {
+  GrowingFile(const fs::path& path, const std::string& subject)
+      : name_(fmt::format("{}: cannot write {}", subject, path.string())) {
     make_folder(path.parent_path());
     fd_ = open(path.c_str(), O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC | O_NOFOLLOW, 0666);
     if (fd_ < 0) fail_with_errno();
@@ -84,11 +85,11 @@ class GrowingFile {
   [[noreturn]] void fail_with_errno() const {
     const int code = errno;
     const bool full = code == ENOSPC || code == EDQUOT || code == EFBIG;
-    fail("{}: {}{}", path_.string(), std::generic_category().message(code),
+    fail("{}: {}{}", name_, std::generic_category().message(code),
          full ? "; make room and run again to continue the download" : "");
   }
 
-  fs::path path_;
+  std::string name_;
   int fd_;
 };
 
@@ -119,7 +120,7 @@ class BlobWriter {
         file_(file),
         subject_(repository.name() + '/' + file.path),
         progress_(progress),
-        output_(partial),
+        output_(partial, subject_),
         hasher_(file) {}
 
   /// True if the result has the right hash.
@@ -256,7 +257,7 @@ void download(Repository& repository, const std::vector<std::string>& paths, con
     const FileProgress report = [&](uint64_t bytes) {
       if (progress && counts) progress(done + std::min(bytes, file.size), total);
     };
-    GrowingFile lock(cache.lock(file.hash));
+    GrowingFile lock(cache.lock(file.hash), repository.name() + '/' + file.path);
     for (bool told = false; !lock.try_lock(); told = true) {
       if (!told && options.notify) {
         options.notify(

@@ -56,6 +56,9 @@ std::optional<CachedModel> find_in_cache(const ModelName& name, const Cache& cac
 
 fs::path pull(const ModelName& name, Repository& repository, const Cache& cache,
               const HubOptions& options, const Progress& progress) {
+  require(repository.listed() || name.variant.empty() || name.variant == probe_file(name),
+          "{}: this hub does not list files, so name the one you want: OWNER/NAME:FILE.gguf",
+          name.repository);
   const fs::path snapshot = cache.snapshot(repository.commit());
   const auto has = [&](const std::string& path) { return repository.has(path); };
   const auto fetch = [&](const std::string& path) {
@@ -83,7 +86,7 @@ fs::path resolve(std::string_view text, const ModelName& name, const HubOptions&
                        cached ? kBriefWait : options.stall_timeout);
   } catch (const Error& error) {
     if (!cached) throw;
-    if (options.notify) options.notify(fmt::format("using the cached copy of {}", error.what()));
+    if (options.notify) options.notify(fmt::format("{}; using the cached copy", error.what()));
     return cached->path;
   }
   return pull(name, *repository, cache, options, progress);

@@ -28,6 +28,7 @@ class Repository {
   const std::string& name() const { return name_; }
   const std::string& commit() const { return commit_; }
 
+  bool listed() const { return listed_; }
   /// Every file; or, from a hub without a listing, those found so far.
   std::vector<std::string> paths() const;
   bool has(const std::string& path);
