@@ -33,14 +33,14 @@ bool flag(std::initializer_list<const char*> names) {
 }
 
 fs::path home_folder() {
-  if (const std::string home = variable({"HOME"}); !home.empty()) return home;
+  if (std::string home = variable({"HOME"}); !home.empty()) return home;
   const passwd* user = getpwuid(getuid());
   return user != nullptr ? user->pw_dir : ".";
 }
 
 // A service file or a Dockerfile leaves "~" unexpanded.
 fs::path path_variable(std::initializer_list<const char*> names, const fs::path& fallback) {
-  const std::string value = variable(names);
+  std::string value = variable(names);
   if (value.empty()) return fallback;
   if (value == "~" || value.starts_with("~/")) return home_folder().string() + value.substr(1);
   return value;
