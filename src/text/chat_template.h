@@ -9,6 +9,8 @@
 
 namespace godwit {
 
+inline constexpr size_t kMaxTemplateBytes = 1 << 20;
+
 struct ChatMessage {
   std::string role;
   std::string content;

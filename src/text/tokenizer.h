@@ -44,7 +44,7 @@ class Tokenizer {
   int32_t size() const;
 
  private:
-  class Pipeline;
+  struct Pipeline;
   std::shared_ptr<const Pipeline> pipeline_;
 };
 

@@ -1,0 +1,13 @@
+pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
+pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
+
+godwit_library(text
+  bpe.cpp chat_template.cpp nfc.cpp reasoning_splitter.cpp stream_decoder.cpp text_assets.cpp
+  tokenizer.cpp tokenizer_gguf.cpp tokenizer_json.cpp unicode_versions.cpp utf8.cpp
+  word_splitter.cpp
+  jinja/budget.cpp jinja/builtins.cpp jinja/filters.cpp jinja/interpreter.cpp jinja/json.cpp
+  jinja/lexer.cpp jinja/methods.cpp jinja/operators.cpp jinja/parser.cpp jinja/printing.cpp
+  jinja/text.cpp jinja/value.cpp)
+target_link_libraries(godwit_text
+  PUBLIC godwit_core godwit_formats
+  PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC)
