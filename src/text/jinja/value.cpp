@@ -18,9 +18,9 @@ Value::Value(Items items, ListKind kind) {
   data_ = Shared<List>(share(List{std::move(items), kind, nesting}));
 }
 
-Value::Value(Builtin function, Value self) {
+Value::Value(Builtin builtin, Value self) {
   const int nesting = self.nesting_when_stored();
-  data_ = Shared<BoundFunction>(share(BoundFunction{function, std::move(self), nesting}));
+  data_ = Shared<BoundFunction>(share(BoundFunction{builtin, std::move(self), nesting}));
 }
 
 int64_t Value::as_integer() const {

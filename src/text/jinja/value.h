@@ -61,7 +61,7 @@ class Value {
   Value(Text text);
   Value(Dict dict);
   explicit Value(Items items, ListKind kind = ListKind::kList);
-  Value(Builtin function, Value self);
+  Value(Builtin builtin, Value self);
 
   /// Each of these is null unless the value is of that type.
   template <class T>
