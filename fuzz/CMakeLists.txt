@@ -15,7 +15,7 @@ function(godwit_fuzzer name library)
   target_link_libraries(${name}_fuzzer PRIVATE ${library})
 endfunction()
 
-godwit_fuzzer(gguf godwit_formats)
+godwit_fuzzer(gguf godwit_checkpoint)
 godwit_fuzzer(safetensors godwit_formats)
 godwit_fuzzer(tokenizer godwit_text)
 godwit_fuzzer(jinja godwit_text)

@@ -1,0 +1,1 @@
+godwit_test(checkpoint SOURCES checkpoint_test.cpp config_test.cpp LIBRARIES godwit_models)
