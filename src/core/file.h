@@ -23,6 +23,9 @@ class MappedFile {
   std::span<const std::byte> bytes_;
 };
 
+/// Turns off read-ahead for part of a mapping.
+void advise_random_access(std::span<const std::byte> bytes);
+
 inline constexpr size_t kMaxTextFileBytes = size_t{256} << 20;
 
 /// Reads a file or pipe byte for byte, except that one starting with a UTF-8 or UTF-16 byte order

@@ -190,15 +190,24 @@ struct Q6_K : Quantized<Q6_K> {
 template <class Visit>
 GODWIT_HOST_DEVICE constexpr decltype(auto) with_format(WeightType type, Visit&& visit) {
   switch (type) {
-    case WeightType::kF32: return visit(format::F32{});
-    case WeightType::kF16: return visit(format::F16{});
-    case WeightType::kBF16: return visit(format::BF16{});
-    case WeightType::kQ8_0: return visit(format::Q8_0{});
-    case WeightType::kQ4_0: return visit(format::Q4_0{});
-    case WeightType::kQ4_K: return visit(format::Q4_K{});
-    case WeightType::kQ5_K: return visit(format::Q5_K{});
-    case WeightType::kQ6_K: return visit(format::Q6_K{});
-    case WeightType::kIQ4_NL: return visit(format::IQ4_NL{});
+    case WeightType::kF32:
+      return visit(format::F32{});
+    case WeightType::kF16:
+      return visit(format::F16{});
+    case WeightType::kBF16:
+      return visit(format::BF16{});
+    case WeightType::kQ8_0:
+      return visit(format::Q8_0{});
+    case WeightType::kQ4_0:
+      return visit(format::Q4_0{});
+    case WeightType::kQ4_K:
+      return visit(format::Q4_K{});
+    case WeightType::kQ5_K:
+      return visit(format::Q5_K{});
+    case WeightType::kQ6_K:
+      return visit(format::Q6_K{});
+    case WeightType::kIQ4_NL:
+      return visit(format::IQ4_NL{});
   }
   __builtin_unreachable();
 }

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/stored_matrix.h"
+#include "formats/random_weights.h"
 #include "models/config.h"
 
 namespace godwit {
@@ -37,6 +37,9 @@ class Checkpoint {
   /// The n-gram table's shards in order: one type, and as many rows in each as in the first,
   /// except that the last may have fewer.
   virtual std::vector<StoredMatrix> ngram_table() const = 0;
+
+  /// How to draw a matrix that has no data because no file holds it.
+  virtual std::optional<RandomWeights> recipe(const StoredMatrix& /*matrix*/) const { return {}; }
 };
 
 /// Opens a checkpoint folder or any part of a GGUF file, reading headers only.

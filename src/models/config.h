@@ -46,6 +46,8 @@ struct GatedDeltaConfig {
   int conv_taps = 0;
   bool sigmoid_gate = false;  ///< otherwise SiLU
   bool tiled_heads = false;   ///< value head j uses key head j mod key_heads, as in GGUF files
+
+  int qkv_width() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
 };
 
 struct MoeConfig {

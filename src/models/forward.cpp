@@ -117,10 +117,10 @@ void Forward::block(const GatedDeltaWeights& weights, const LayerState& state) {
   const Tensor recalled = activation(gate.cols);
   const Tensor gated = activation(gate.cols);
 
-  program_.add(Linear{
-      arithmetic_,
-      block_in_,
-      {{weights.a, a}, {weights.b, b}, {weights.qkv, projected}, {weights.gate, gate}}});
+  program_.add(
+      Linear{arithmetic_,
+             block_in_,
+             {{weights.a, a}, {weights.b, b}, {weights.qkv, projected}, {weights.gate, gate}}});
   program_.add(Conv{.table = table_,
                     .x = projected,
                     .kernel = weights.conv,

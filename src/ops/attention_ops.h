@@ -67,7 +67,8 @@ struct Selection {
   GODWIT_HOST_DEVICE int visible_token(int row, int position, int i) const {
     if (!is_sparse(position)) return i;
     const int rank = i / block_tokens;
-    const int block = rank < blocks.cols ? blocks.row<int32_t>(row)[rank] : complete_blocks(position);
+    const int block =
+        rank < blocks.cols ? blocks.row<int32_t>(row)[rank] : complete_blocks(position);
     return block * block_tokens + i % block_tokens;
   }
 };

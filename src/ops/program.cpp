@@ -161,7 +161,8 @@ class ShapeCheck {
 
   void typed(const char* name, const Tensor& found, DType type, int64_t rows, int64_t cols) const {
     tensor(name, found, rows, cols);
-    require(found.type == type, "{}: {} must be {}", op_, name, type == DType::kI32 ? "i32" : "f32");
+    require(found.type == type, "{}: {} must be {}", op_, name,
+            type == DType::kI32 ? "i32" : "f32");
   }
 
   void matrix(const char* name, const MatrixShape& found, int64_t rows, int64_t cols) const {
@@ -204,9 +205,10 @@ class ShapeCheck {
 
 const char* op_name(const Op& op) {
   static constexpr std::array kNames = {
-      "embed", "linear", "feed_forward", "route", "experts", "norm", "accumulate", "mix_streams",
-      "gather_rows", "conv", "gated_delta", "gated_norm", "ngram_embed", "ngram_gate",
-      "prepare_attention", "prepare_index", "select_blocks", "attention", "sample"};
+      "embed",         "linear",        "feed_forward", "route",       "experts",
+      "norm",          "accumulate",    "mix_streams",  "gather_rows", "conv",
+      "gated_delta",   "gated_norm",    "ngram_embed",  "ngram_gate",  "prepare_attention",
+      "prepare_index", "select_blocks", "attention",    "sample"};
   static_assert(kNames.size() == std::variant_size_v<Op>);
   return kNames.at(op.index());
 }

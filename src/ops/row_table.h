@@ -36,7 +36,7 @@ struct Run {
 /// The arrays live in device memory, so a compiled step can be replayed on new contents.
 struct RowTable {
   const Row* rows = nullptr;
-  const Run* runs = nullptr;      ///< in row order, covering every row
+  const Run* runs = nullptr;       ///< in row order, covering every row
   const int32_t* pages = nullptr;  ///< [slots, pages_per_slot]
   int row_count = 0;
   int run_count = 0;

@@ -46,7 +46,8 @@ void run(const Sample& op) {
   for (int i = 0; i < op.logits.rows; ++i) {
     const Row& row = op.table.rows[op.rows[i]];
     const Sampler& sampler = op.samplers[i];
-    uint32_t* counts = sampler.has_penalties() ? op.counts + int64_t{row.slot} * vocabulary : nullptr;
+    uint32_t* counts =
+        sampler.has_penalties() ? op.counts + int64_t{row.slot} * vocabulary : nullptr;
     Vector logits(vocabulary);
     for (int token = 0; token < vocabulary; ++token) {
       logits[token] = sampler.penalize(op.logits.load(i, token), counts ? counts[token] : 0);

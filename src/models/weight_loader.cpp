@@ -1,0 +1,146 @@
+#include "models/weight_loader.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "core/file.h"
+
+namespace godwit {
+namespace {
+
+using Role = WeightLoader::Role;
+
+WeightType loaded_type(const MatrixShape& stored, Role role, std::optional<WeightType> wanted) {
+  if (!wanted || role == Role::kExact) return stored.type;
+  const WeightType type = role == Role::kSensitive ? WeightType::kQ8_0 : *wanted;
+  const bool shrinks = stored.cols % block_weights(type) == 0 &&
+                       stored_bytes(type, stored.cols) < stored.row_bytes();
+  return shrinks ? type : stored.type;
+}
+
+}  // namespace
+
+WeightLoader::WeightLoader(const Checkpoint& checkpoint, const Backend& backend,
+                           const LoadOptions& options, Arena arena)
+    : checkpoint_(checkpoint), backend_(backend), options_(options), arena_(arena) {}
+
+Weight WeightLoader::place(const StoredMatrix& stored, Role role) {
+  const MatrixShape shape{loaded_type(stored, role, options_.quantize), stored.rows, stored.cols};
+  const size_t bytes = backend_.packed_bytes(shape);
+  std::byte* address = arena_.take(bytes);
+  transfers_.push_back({bytes, [this, stored, shape, address](Backend& backend, ThreadPool& pool) {
+                          if (const auto recipe = checkpoint_.recipe(stored)) {
+                            backend.pack_random(shape, *recipe, address);
+                            return;
+                          }
+                          require_finite(stored, pool);
+                          const bool as_stored = shape.type == stored.type;
+                          backend.pack(as_stored ? stored : quantize(stored, shape.type, pool),
+                                       address);
+                        }});
+  return {shape, address};
+}
+
+Weight WeightLoader::matrix(const std::string& name, int64_t rows, int64_t cols, Role role) {
+  const Weight weight = place(checkpoint_.matrix(name, rows, cols), role);
+  sizes_.bytes_per_token += weight.bytes();
+  return weight;
+}
+
+Weight WeightLoader::lookup_matrix(const std::string& name, int64_t rows, int64_t cols) {
+  const Weight weight = place(checkpoint_.matrix(name, rows, cols), Role::kSensitive);
+  sizes_.bytes_per_token += weight.row_bytes();
+  return weight;
+}
+
+ExpertWeights WeightLoader::experts(const std::string& name, int64_t rows, int64_t cols) {
+  const MoeConfig& moe = checkpoint_.config().moe.value();
+  Weight expert;
+  std::vector<const void*> addresses;
+  for (const StoredMatrix& stored : checkpoint_.experts(name, moe.experts, rows, cols)) {
+    expert = place(stored, Role::kBulk);
+    addresses.push_back(expert.data);
+  }
+  sizes_.bytes_per_token += moe.experts_used * expert.bytes();
+  return {expert, moe.experts, constants(std::move(addresses))};
+}
+
+const float* WeightLoader::values(const std::string& name, int64_t count) {
+  sizes_.bytes_per_token += count * sizeof(float);
+  return constants(checkpoint_.values(name, count));
+}
+
+NgramTable WeightLoader::ngram_table() {
+  table_->mapped = checkpoint_.ngram_table();
+  const StoredMatrix& first = table_->mapped.front();
+  MatrixShape whole{first.type, 0, first.cols};
+  for (const StoredMatrix& shard : table_->mapped) {
+    whole.rows += shard.rows;
+    table_->addresses.push_back(shard.data);
+  }
+  sizes_.ngram_table_bytes = whole.bytes();
+  sizes_.bytes_per_token += checkpoint_.config().ple.value().heads() * whole.row_bytes();
+
+  const bool pinned = options_.pin_ngram_table;
+  const bool copied = pinned || checkpoint_.recipe(first);
+  if (copied) {
+    transfers_.push_back(
+        {sizes_.ngram_table_bytes,
+         [this, whole](Backend& backend, ThreadPool& pool) { copy_table(backend, pool, whole); }});
+  } else {
+    for (const StoredMatrix& shard : table_->mapped) {
+      advise_random_access({shard.data, static_cast<size_t>(shard.bytes())});
+    }
+  }
+  return {whole, table_->addresses.data(), copied ? whole.rows : first.rows, pinned};
+}
+
+void WeightLoader::copy_table(Backend& backend, ThreadPool& pool, const MatrixShape& whole) {
+  const size_t bytes = whole.bytes();
+  const std::vector<StoredMatrix> shards = std::move(table_->mapped);
+  table_->copy = options_.pin_ngram_table
+                     ? backend.allocate_pinned(bytes)
+                     : Buffer(new std::byte[bytes], std::default_delete<std::byte[]>());
+  std::byte* to = table_->copy.get();
+  table_->addresses.front() = to;
+
+  if (const auto recipe = checkpoint_.recipe(shards.front())) {
+    if (options_.pin_ngram_table) {
+      backend.fill_random(whole, *recipe, to);
+    } else {
+      fill_random(whole, *recipe, to, pool);
+    }
+    return;
+  }
+  constexpr int64_t kPieceBytes = 16 << 20;
+  for (const StoredMatrix& shard : shards) {
+    pool.for_each(ceil_div(shard.bytes(), kPieceBytes), [&](int64_t piece, int /*thread*/) {
+      const int64_t at = piece * kPieceBytes;
+      std::memcpy(to + at, shard.data + at, std::min(kPieceBytes, shard.bytes() - at));
+    });
+    to += shard.bytes();
+  }
+}
+
+WeightSizes WeightLoader::sizes() const {
+  WeightSizes sizes = sizes_;
+  sizes.device_bytes = arena_.peak();
+  return sizes;
+}
+
+std::shared_ptr<const void> WeightLoader::transfer(Backend& backend, const Progress& progress) {
+  uint64_t total = 0;
+  for (const Transfer& transfer : transfers_) total += transfer.bytes;
+
+  ThreadPool pool(options_.threads);
+  uint64_t done = 0;
+  for (Transfer& transfer : transfers_) {
+    std::exchange(transfer.run, nullptr)(backend, pool);
+    done += transfer.bytes;
+    if (progress) progress(done, total);
+  }
+  return table_;
+}
+
+}  // namespace godwit
