@@ -1,0 +1,224 @@
+#include <fmt/core.h>
+
+#include <cmath>
+#include <set>
+
+#include "backends/suite.h"
+#include "core/thread_pool.h"
+
+namespace godwit::test {
+namespace {
+
+using Types = SwiGlu<WeightType>;
+
+struct Matrix {
+  WeightType type;
+  int rows;
+  bool f32_output = false;
+};
+
+Case linear(int cols, const std::vector<Matrix>& matrices, Distribution distribution = normal) {
+  return [=](Rig& rig) {
+    Linear op{rig.arithmetic(), rig.input(cols, distribution)};
+    for (size_t i = 0; const auto& [type, rows, f32_output] : matrices) {
+      const std::string name = fmt::format("out {} ({} x {})", i, type_name(type), rows);
+      const Tensor out = rig.scratch(f32_output ? DType::kF32 : rig.activation(), rows);
+      op.projections[i++] = {rig.weight(type, rows, cols), rig.watch(name, out, kOneProduct)};
+    }
+    return std::vector<Op>{op};
+  };
+}
+
+SwiGlu<Weight> swiglu(Rig& rig, Types types, int hidden, int width) {
+  return {rig.weight(types.gate, width, hidden), rig.weight(types.up, width, hidden),
+          rig.weight(types.down, hidden, width)};
+}
+
+Case feed_forward(Types types, int hidden, int width, Distribution distribution = normal) {
+  return [=](Rig& rig) {
+    return std::vector<Op>{FeedForward{rig.arithmetic(), rig.input(hidden, distribution),
+                                       swiglu(rig, types, hidden, width),
+                                       rig.output("out", hidden, kTwoProducts)}};
+  };
+}
+
+Case route(int experts, int used, bool renormalize, Distribution distribution) {
+  return [=](Rig& rig) {
+    return std::vector<Op>{Route{rig.input(DType::kF32, experts, distribution), renormalize,
+                                 rig.watch("ids", rig.scratch(DType::kI32, used), kExact),
+                                 rig.f32_output("weights", used, kFloat)}};
+  };
+}
+
+struct Mixture {
+  int hidden, width, shared_width;
+  int experts, used;
+  int popular = experts;  ///< rows choose among this many
+};
+
+Case experts(Mixture shape, Types routed, Types shared) {
+  return [=](Rig& rig) {
+    const auto [hidden, width, shared_width, count, used, popular] = shape;
+    const auto limit = [&](int /*position*/) { return shape.popular; };
+    return std::vector<Op>{
+        Experts{rig.arithmetic(),
+                rig.input(hidden),
+                rig.choices(used, limit, false),
+                rig.input(DType::kF32, used, [](float x) { return std::exp(x / 2) / 4; }),
+                {rig.experts(routed.gate, count, width, hidden),
+                 rig.experts(routed.up, count, width, hidden),
+                 rig.experts(routed.down, count, hidden, width)},
+                swiglu(rig, shared, hidden, shared_width),
+                rig.input(DType::kF32, 1),
+                rig.output("out", hidden, kTwoProducts)}};
+  };
+}
+
+Case embed(WeightType type, int cols, int streams) {
+  return [=](Rig& rig) {
+    return std::vector<Op>{Embed{rig.table(), rig.weight(type, Rig::kVocabulary, cols),
+                                 rig.f32_output("out", streams * cols, kExact)}};
+  };
+}
+
+std::string named(WeightType type, int cols) {
+  return fmt::format("{}, K = {}", type_name(type), cols);
+}
+
+}  // namespace
+
+TEST_P(Ops, Embed) {
+  for (const WeightType type : kWeightTypes) {
+    check_rows(named(type, 2560), {15}, embed(type, 2560, 4));
+    const int narrow = std::max(block_weights(type), 24);
+    check_rows(named(type, narrow), {}, embed(type, narrow, 1));
+  }
+}
+
+TEST_P(Ops, LinearInEachFormat) {
+  for (const WeightType type : kWeightTypes) {
+    for (const int cols : {8, 32, 72, 256, 320, 640, 2560, 6144}) {
+      if (cols % block_weights(type) != 0) continue;
+      check_rows(named(type, cols), cols < 1000 ? Rows{83, 12} : Rows{15, 4},
+                 linear(cols, {{type, 1, true}, {type, 4}, {type, 48, true}, {type, 37}}));
+    }
+    check_rows(named(type, 256), {300, 16}, linear(256, {{type, 141}}));
+  }
+}
+
+TEST_P(Ops, LinearWithMixedFormats) {
+  check_rows("five", {300, 16},
+             linear(512, {{kQ4_K, 130}, {kF32, 3, true}, {kQ6_K, 64}, {kBF16, 17}, {kQ8_0, 1}}));
+  check_rows("four", {}, linear(256, {{kQ5_K, 9}, {kIQ4_NL, 33}, {kF16, 5}, {kQ4_0, 16, true}}));
+}
+
+TEST_P(Ops, LinearAtRealWidths) {
+  check_rows("delta net", costly(2),
+             linear(2560, {{kF32, 48, true}, {kBF16, 48, true}, {kQ8_0, 10240}, {kQ4_K, 6144}}));
+  check_rows("output", costly(2), linear(6144, {{kQ8_0, 2560}}));
+  check_rows("router", costly(5), linear(2560, {{kBF16, 512, true}, {kF32, 1, true}}));
+  check_rows("head", {4, 2}, linear(32, {{kQ8_0, 248320, true}}));
+}
+
+TEST_P(Ops, LinearOfExtremeInputs) {
+  const std::vector<Matrix> matrices = {{kQ8_0, 40}, {kQ4_K, 40}, {kF16, 40}};
+  check_rows("zero", {9}, linear(256, matrices, zero));
+  check_rows("tiny", {9}, linear(256, matrices, [](float x) { return x * 1e-20f; }));
+  check_rows("huge", {9}, linear(256, matrices, [](float x) { return x * 1e20f; }));
+  check_rows("NaN in some rows", {},
+             linear(256, matrices, [](float x) { return x > 2.9f ? NAN : x; }));
+}
+
+TEST_P(Ops, FeedForward) {
+  for (const WeightType type : kWeightTypes) {
+    check_rows(named(type, 256), {15, 8}, feed_forward({type, type, type}, 256, 512));
+  }
+  check_rows("mixed", {300, 16}, feed_forward({kQ4_K, kBF16, kIQ4_NL}, 256, 96));
+  check_rows("odd", {}, feed_forward({kF32, kF16, kBF16}, 72, 40));
+  check_rows("past the range of f16", {9},
+             feed_forward({kQ8_0, kQ8_0, kQ8_0}, 256, 256, [](float x) { return x * 1000; }));
+}
+
+TEST_P(Ops, Route) {
+  for (const bool renormalize : {true, false}) {
+    for (const auto& [count, used] : {std::pair(512, 10), {1024, 32}, {60, 4}, {7, 7}, {3, 1}}) {
+      check_rows(fmt::format("{} of {}, renormalize {}", used, count, renormalize), {},
+                 route(count, used, renormalize, [](float x) { return 3 * x; }));
+    }
+  }
+  check_rows("ties", {300}, route(512, 10, true, [](float x) { return std::floor(x + 9); }));
+  check_rows("all equal", {9}, route(512, 10, false, zero));
+  check_rows("far apart", {9}, route(512, 10, false, [](float x) { return x * 1000; }));
+}
+
+TEST_P(Ops, RouteOfNanLogitsPicksDistinctExperts) {
+  constexpr int kExperts = 512;
+  constexpr int kUsed = 10;
+  for (const Distribution distribution : std::initializer_list<Distribution>{
+           [](float) { return NAN; }, [](float) { return -INFINITY; },
+           [](float) { return bits_as<float>(~0u); }, [](float x) { return x > 2.5f ? NAN : x; }}) {
+    const Observations found =
+        observe({{GetParam().phase, {{0, 0, 9}}}}, route(kExperts, kUsed, true, distribution));
+    for (const auto& [place, row] : found.at("ids").rows) {
+      const auto* first = reinterpret_cast<const uint32_t*>(row.data());
+      const std::set<uint32_t> ids(first, first + kUsed);
+      ASSERT_EQ(ids.size(), kUsed);
+      ASSERT_LT(*ids.rbegin(), kExperts);
+    }
+  }
+}
+
+TEST_P(Ops, ExpertsInEachFormat) {
+  for (const WeightType type : kWeightTypes) {
+    const Types types{type, type, type};
+    check_rows(named(type, 256), {15, 4}, experts({256, 256, 256, 7, 2}, types, types));
+  }
+}
+
+TEST_P(Ops, ExpertsWithMixedFormats) {
+  check_rows("10 of 512", {300, 16},
+             experts({64, 32, 96, 512, 10}, {kQ4_0, kQ8_0, kIQ4_NL}, {kBF16, kQ8_0, kF16}));
+  check_rows("every row on the same experts", {300, 16},
+             experts({256, 64, 32, 16, 3, 3}, {kQ5_K, kQ6_K, kBF16}, {kQ4_K, kF32, kQ4_0}));
+  check_rows("odd", {}, experts({72, 40, 24, 5, 1}, {kF16, kBF16, kF32}, {kF32, kF16, kBF16}));
+}
+
+TEST_P(Ops, ExpertsAtRealWidths) {
+  check_rows("10 of 512", costly(2),
+             experts({2560, 640, 640, 512, 10}, {kQ4_K, kQ4_K, kQ4_0}, {kQ8_0, kQ8_0, kQ8_0}));
+}
+
+TEST_P(Ops, PackRandomPacksTheHostsRandomMatrix) {
+  ThreadPool pool(1);
+  for (const WeightType type : kWeightTypes) {
+    const MatrixShape shape{type, Rig::kVocabulary, 768};
+    const RandomWeights random{.seed = 7, .deviation = 0.02f};
+    const Buffer packed = backend_->allocate(backend_->packed_bytes(shape));
+    const auto rows = [&] {
+      return observe({{GetParam().phase, {{0, 0, 300}}}}, [&](Rig& rig) {
+        const Tensor out = rig.f32_output("out", static_cast<int>(shape.cols), kExact);
+        return std::vector<Op>{Embed{rig.table(), {shape, packed.get()}, out}};
+      });
+    };
+    backend_->pack_random(shape, random, packed.get());
+    const Observations made = rows();
+    backend_->pack(random_matrix(shape, random, pool), packed.get());
+    EXPECT_EQ(exact_differences(made, rows()), "") << type_name(type);
+  }
+}
+
+TEST_P(Ops, FillRandomWritesTheHostsRandomMatrix) {
+  ThreadPool pool(1);
+  for (const WeightType type : kWeightTypes) {
+    const MatrixShape shape{type, 301, std::max(block_weights(type), 160)};
+    const RandomWeights random{.seed = 11, .deviation = 0.5f};
+    const Buffer pinned = backend_->allocate_pinned(shape.bytes());
+    backend_->fill_random(shape, random, pinned.get());
+    std::byte waited{};
+    backend_->download(&waited, backend_->allocate(1).get(), 1);
+    const StoredMatrix expected = random_matrix(shape, random, pool);
+    EXPECT_EQ(memcmp(pinned.get(), expected.data, shape.bytes()), 0) << type_name(type);
+  }
+}
+
+}  // namespace godwit::test

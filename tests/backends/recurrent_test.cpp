@@ -1,0 +1,138 @@
+#include <fmt/core.h>
+
+#include <cmath>
+
+#include "backends/suite.h"
+
+namespace godwit::test {
+namespace {
+
+constexpr int kTaps = 4;
+constexpr DeltaHeads kRealHeads{16, 48, 128, 128};
+
+/// Decay rates from a memory of hundreds of tokens to none.
+float decay_rate(float x) { return -std::exp(2 * x - 2); }
+
+Conv conv(Rig& rig, int taps, int dilation, int spare_rows, const Tensor& out) {
+  const int reach = (taps - 1) * dilation;
+  const Conv op{.table = rig.table(),
+                .x = rig.input(out.cols),
+                .kernel = rig.floats(out.cols * taps, [](float x) { return x / 2; }),
+                .taps = taps,
+                .dilation = dilation,
+                .history = rig.history(reach + spare_rows, out.cols, reach),
+                .out = out};
+  rig.watch_state("history", op.history, kExact);
+  return op;
+}
+
+/// The chunked form multiplies keys by keys, and the result by values.
+GatedDelta delta(Rig& rig, const DeltaHeads& heads, const Tensor& qkv, const Tensor& out,
+                 Distribution gates = normal) {
+  const int size = heads.key_dim * heads.value_dim;
+  const GatedDelta op{.precision = rig.precision(),
+                      .table = rig.table(),
+                      .heads = heads,
+                      .qkv = qkv,
+                      .a = rig.input(DType::kF32, heads.value_heads, gates),
+                      .b = rig.input(DType::kF32, heads.value_heads, gates),
+                      .decay_rate = rig.floats(heads.value_heads, decay_rate),
+                      .a_bias = rig.floats(heads.value_heads),
+                      .state = rig.slot_state(heads.value_heads * size),
+                      .out = out};
+  rig.watch_state("state", Tensor{op.state, DType::kF32, rig.slots(), heads.value_heads * size},
+                  kTwoProducts);
+  return op;
+}
+
+Case delta_alone(const DeltaHeads& heads, Distribution qkv = normal, Distribution gates = normal) {
+  return [=](Rig& rig) {
+    const Tensor x = rig.input(heads.qkv_width(), qkv);
+    const Tensor out = rig.output("out", heads.value_heads * heads.value_dim, kTwoProducts);
+    return std::vector<Op>{delta(rig, heads, x, out, gates)};
+  };
+}
+
+GatedNorm gated_norm(Rig& rig, const Tensor& x, int head_dim, bool sigmoid_gate, Noise noise) {
+  return {x,
+          rig.input(x.cols),
+          rig.gain(head_dim),
+          head_dim,
+          1e-6f,
+          sigmoid_gate,
+          rig.output("out", x.cols, noise)};
+}
+
+/// A back end may fuse the three ops, and then leaves the tensors between them unwritten.
+Case delta_net(const DeltaHeads& heads, bool sigmoid_gate) {
+  return [=](Rig& rig) {
+    const Tensor qkv = rig.scratch(heads.qkv_width());
+    const Tensor recalled = rig.scratch(heads.value_heads * heads.value_dim);
+    return std::vector<Op>{conv(rig, kTaps, 1, 1, qkv), delta(rig, heads, qkv, recalled),
+                           gated_norm(rig, recalled, heads.value_dim, sigmoid_gate, kTwoProducts)};
+  };
+}
+
+}  // namespace
+
+TEST_P(Ops, Conv) {
+  const auto alone = [](int channels, int taps, int dilation, int spare_rows) {
+    return [=](Rig& rig) {
+      const Tensor out = rig.output("out", channels, kFloat);
+      return std::vector<Op>{conv(rig, taps, dilation, spare_rows, out)};
+    };
+  };
+  const Runs runs = {{0, 1}, {0, 300}, {2, 3}, {65600, 70}, {11, 9}};
+  check_sequences("plain", runs, alone(256, kTaps, 1, 1));
+  check_sequences("dilated", runs, alone(72, kTaps, 3, 1));
+  check_sequences("no spare row", runs, alone(40, 3, 2, 0));
+  check_sequences("many spare rows", runs, alone(40, 2, 1, 5));
+  check_sequences("real", {{0, 9}, {20, 1}}, alone(10240, kTaps, 3, 1));
+}
+
+TEST_P(Ops, GatedDelta) {
+  check_sequences("grouped", {{0, 1}, {64, 200}, {5, 3}, {0, 70}}, delta_alone({1, 2, 128, 128}));
+  check_sequences("tiled", {{65601, 9}, {0, 65}}, delta_alone({2, 6, 128, 128, true}));
+  check_sequences("real", {{0, 3}, {7, 1}}, delta_alone(kRealHeads));
+  check_sequences("saturated gates", {{0, 70}},
+                  delta_alone({2, 4, 128, 128}, normal, [](float x) { return 40 * x; }));
+  check_sequences("zero", {{0, 3}}, delta_alone({1, 1, 128, 128}, zero));
+}
+
+TEST_P(Ops, GatedDeltaWithOddHeads) {
+  const Runs runs = {{0, 70}, {5, 3}};
+  check_sequences("64 x 64", runs, delta_alone({2, 4, 64, 64}));
+  check_sequences("24 x 44", runs, delta_alone({3, 6, 24, 44, true}));
+}
+
+TEST_P(Ops, GatedDeltaInChunksMatchesStepwise) {
+  constexpr int kTokens = 150;
+  Schedule stepwise;
+  for (int at = 0; at < kTokens; ++at) stepwise.push_back({Phase::kDecode, {{0, at, 1}}});
+  const Case record = delta_alone({1, 3, 128, 128});
+  EXPECT_EQ(differences(observe({{GetParam().phase, {{0, 0, kTokens}}}}, record),
+                        observe(stepwise, record), GetParam().precision),
+            "");
+}
+
+TEST_P(Ops, GatedNorm) {
+  for (const bool sigmoid_gate : {true, false}) {
+    for (const auto& shape : {std::pair(48, 128), {3, 44}}) {
+      check_rows(fmt::format("{} x {}, sigmoid {}", shape.first, shape.second, sigmoid_gate), {15},
+                 [&](Rig& rig) {
+                   const Tensor x = rig.input(shape.first * shape.second);
+                   return std::vector<Op>{gated_norm(rig, x, shape.second, sigmoid_gate, kFloat)};
+                 });
+    }
+  }
+}
+
+TEST_P(Ops, ConvThenGatedDeltaThenGatedNorm) {
+  check_sequences("grouped", {{0, 1}, {128, 70}, {2, 3}, {0, 9}},
+                  delta_net({2, 4, 128, 128}, true));
+  check_sequences("tiled, silu", {{0, 1}, {1, 1}, {70, 1}},
+                  delta_net({2, 6, 128, 128, true}, false));
+  check_sequences("real", {{9, 1}, {0, 1}}, delta_net(kRealHeads, true));
+}
+
+}  // namespace godwit::test
