@@ -15,8 +15,8 @@ constexpr const char* kConfig = "config.json";
 constexpr const char* kWeights = "model.safetensors";
 constexpr const char* kIndex = "model.safetensors.index.json";
 constexpr std::array kOptionalFiles = {"generation_config.json", "tokenizer.json",
-                                       "tokenizer_config.json", "chat_template.jinja",
-                                       "chat_template.json"};
+                                       "tokenizer_config.json",  "special_tokens_map.json",
+                                       "chat_template.jinja",    "chat_template.json"};
 constexpr std::array kDefaultQuants = {"Q4_K_M", "Q4_K_XL", "Q4_0", "Q8_0", "Q5_K_M",
                                        "Q6_K",   "BF16",    "F16",  "F32"};
 constexpr std::string_view kGgufSuffix = ".gguf";
