@@ -66,7 +66,9 @@ install_python() {
   fi
   # Where the system's Python is too old for the oracles, as on Ubuntu 22.04, uv fetches another.
   [[ -x $venv/bin/python ]] || "$uv" venv --quiet --allow-existing --python '>=3.11' "$venv"
-  "$uv" pip install --python "$venv/bin/python" "$@"
+  # A cache of our own keeps the trimmed llama.cpp out of the user's other environments.
+  "$uv" pip install --cache-dir "${XDG_CACHE_HOME:-$HOME/.cache}/godwit/uv" \
+    --python "$venv/bin/python" "$@"
 }
 
 # The toolkit's installer does not put nvcc on the PATH.
