@@ -72,10 +72,10 @@ QWEN4_EXP = QWEN3_5_MOE | {
     "indexer_budget": 48,
     "indexer_compress_ratio": 4,
     "ple_layer_ids": [3],
-    "ple_embed_dim": 512,
+    "ple_embed_dim": 256,
     "ple_conv_kernel_size": 4,
     "ngram_size": 3,
-    "heads_per_ngram": 8,
+    "heads_per_ngram": 4,
     "ngram_vocab_size_base": 200,
     "split_ngram_parts": 12,  # more than ten, so that sorting them as text goes wrong
 }
@@ -129,6 +129,7 @@ RECIPES = {
             "moe_intermediate_size": 640,
             "shared_expert_intermediate_size": 640,
             "hc_lowrank": 320,
+            "heads_per_ngram": 8,
             "ple_embed_dim": 2560,
         }
     ),

@@ -11,7 +11,7 @@ import pytest
 from checkpoints import assert_exact, godwit_logits, reference, row_errors
 from gguf_export import Type, export
 
-CONVERTED = [*checkpoints.ARCHITECTURES, *checkpoints.ROPE_SCALINGS, "awkward-sizes"]
+CONVERTED = [*checkpoints.ARCHITECTURES, *checkpoints.ROPE_SCALINGS]
 FLOATS = [Type.F32, Type.F16, Type.BF16]
 # Where each block keeps its half-precision scales.
 SCALE_BYTES = {
@@ -46,7 +46,7 @@ def random_weights(kind, shape, deviation, seed):
     return blocks.reshape(*shape[:-1], -1)
 
 
-@pytest.mark.parametrize("name", CONVERTED)
+@pytest.mark.parametrize("name", [*CONVERTED, "awkward-sizes"])
 def test_a_converted_checkpoint_gives_the_same_logits(godwit, device, tmp_path, name):
     model = reference(godwit, name)
     file = export(model.folder, tmp_path / "model.gguf")
@@ -70,15 +70,12 @@ def test_any_part_of_a_split_file_loads_all_of_them(godwit, device, tmp_path):
         assert_exact(f32_logits(godwit, part, model.ids, tmp_path, device), model.logits)
 
 
+# Not the awkward sizes: llama.cpp needs the n-gram embedding to be as wide as the hidden state.
 @pytest.mark.parametrize("name", CONVERTED)
 def test_llama_cpp_reads_the_same_file_and_agrees(godwit, tmp_path, name):
     llama_cpp = pytest.importorskip("llama_cpp")
     model = reference(godwit, name)
     file = export(model.folder, tmp_path / "model.gguf")
-    architecture = gguf.GGUFReader(file).fields["general.architecture"].contents()
-    with open(llama_cpp.llama_cpp._lib._name, "rb") as library:
-        if architecture == "qwen4exp" and b"qwen4exp" not in library.read():
-            pytest.skip(f"this llama.cpp does not know {architecture}")
     peer = llama_cpp.Llama(
         str(file),
         n_ctx=256,
