@@ -5,6 +5,7 @@ option(GODWIT_CUDA "Build the CUDA back end when nvcc is found" ON)
 option(GODWIT_TESTS "Build the tests" ON)
 
 include(cmake/Toolchain.cmake)
+include(cmake/Cuda.cmake)
 include(cmake/Sanitizers.cmake)
 
 find_package(Threads REQUIRED)

@@ -1,0 +1,27 @@
+godwit_library(cuda
+  attention.cu
+  attention_f32.cu
+  conv.cu
+  cuda_backend.cpp
+  delta_chunks.cu
+  delta_steps.cu
+  executable.cpp
+  experts.cu
+  launcher.cpp
+  linear.cu
+  matmul_bf16.cu
+  matmul_f32.cu
+  matvec.cu
+  mix_streams.cu
+  ngram.cu
+  pack.cu
+  prepare_attention.cu
+  residual.cu
+  sample.cu
+  schedule.cpp
+  select_blocks.cu)
+target_link_libraries(godwit_cuda PUBLIC godwit_ops PRIVATE CUDA::cudart_static)
+target_compile_definitions(godwit_cuda INTERFACE GODWIT_HAS_CUDA)
+target_compile_options(godwit_cuda PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;${GODWIT_CUDA_TARGETS}>")
+set_target_properties(godwit_cuda PROPERTIES CUDA_ARCHITECTURES OFF)

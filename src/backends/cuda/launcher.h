@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <type_traits>
+
+#include "core/arena.h"
+
+namespace godwit {
+class ThreadPool;
+}
+
+namespace godwit::cuda {
+
+/// Throws an Error that names the step and CUDA's reason.
+void check(cudaError_t status, const char* step);
+
+/// Throws an Error that says what the CUDA kernels need.
+void need(bool condition, const char* requirement);
+
+/// What every supported GPU gives one block.
+inline constexpr size_t kMaxSharedBytes = size_t{99} << 10;
+
+struct Queue {
+  cudaStream_t stream = nullptr;
+  int multiprocessors = 0;
+  bool dependent_launch = false;
+  bool warpgroup_mma = false;
+  ThreadPool* host_threads = nullptr;
+};
+
+struct Grid {
+  dim3 blocks;
+  int threads = 0;
+  size_t shared_bytes = 0;
+};
+
+inline dim3 blocks(int64_t x, int y = 1, int z = 1) {
+  return {static_cast<unsigned>(x), static_cast<unsigned>(y), static_cast<unsigned>(z)};
+}
+
+/// Queues kernels and hands out their workspace. A launcher with no memory queues nothing, so the
+/// code that runs an op is also the query for its workspace.
+///
+/// A kernel may start while earlier ones still run. It must call await_inputs() before it exits,
+/// and before it touches anything but weights and the row table.
+class Launcher {
+ public:
+  explicit Launcher(const Queue& queue) : queue_(queue), measuring_(true) {}
+  Launcher(const Queue& queue, void* workspace, void* pinned)
+      : queue_(queue), workspace_(workspace), pinned_(pinned) {}
+
+  const Queue& queue() const { return queue_; }
+  bool measuring() const { return measuring_; }
+
+  /// Device memory until the op ends.
+  Arena& workspace() { return workspace_; }
+  /// Host memory that the device can reach, for as long as the program lives.
+  Arena& pinned() { return pinned_; }
+
+  template <class... Params>
+  void launch(void (*kernel)(Params...), const Grid& grid, std::type_identity_t<Params>... params) {
+    void* pointers[] = {const_cast<void*>(static_cast<const void*>(&params))...};
+    launch_untyped(reinterpret_cast<const void*>(kernel), grid, pointers);
+  }
+
+  /// Runs `function` on a host thread, in queue order.
+  void call_host(cudaHostFn_t function, void* context);
+
+ private:
+  void launch_untyped(const void* kernel, const Grid& grid, void** params);
+
+  Queue queue_;
+  Arena workspace_, pinned_;
+  bool measuring_ = false;
+  bool follows_kernel_ = false;  // the first kernel waits for uploads and packing in full
+};
+
+}  // namespace godwit::cuda

@@ -1,0 +1,158 @@
+// Sampling without a sort. The first kernel applies penalties and notes the largest logit of every
+// 256. The second, one block per row, raises a floor step by step and visits only the spans that
+// reach it: with top-k, about k of them.
+#include <cfloat>
+
+#include "backends/cuda/kernels.h"
+#include "backends/cuda/radix_select.cuh"
+
+namespace godwit::cuda {
+namespace {
+
+constexpr int kSpan = 256;
+constexpr int kPenaltyWarps = 4;
+
+struct Candidates {
+  Tensor logits;  ///< penalised, and padded to whole spans with -inf
+  Tensor maxima;  ///< of each span; +inf if it holds a logit that is not finite
+};
+
+__device__ uint32_t* counts_of(const Sample& op, int output) {
+  if (!op.samplers[output].has_penalties()) return nullptr;
+  return op.counts + int64_t{op.table.rows[op.rows[output]].slot} * op.logits.cols;
+}
+
+__device__ float from_ordered_bits(uint32_t key) {
+  return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key);
+}
+
+__global__ void penalize(Sample op, Candidates out) {
+  await_inputs();
+  const int output = blockIdx.y;
+  const int span = blockIdx.x * kPenaltyWarps + warp_id();
+  if (span >= out.maxima.cols) return;
+  const Sampler sampler = op.samplers[output];
+  const uint32_t* counts = counts_of(op, output);
+  float logits[kSpan / kWarp];
+  float largest = -INFINITY;
+#pragma unroll
+  for (int i = 0; i < kSpan / kWarp; ++i) {
+    const int token = span * kSpan + i * kWarp + lane_id();
+    logits[i] = -INFINITY;
+    if (token >= op.logits.cols) continue;
+    // Adding zero turns -0 into +0, so that the two tie.
+    logits[i] = sampler.penalize(op.logits.row<float>(output)[token], counts ? counts[token] : 0) + 0.0f;
+    largest = isfinite(logits[i]) ? fmaxf(largest, logits[i]) : INFINITY;
+  }
+#pragma unroll
+  for (int i = 0; i < kSpan / kWarp; ++i) {
+    out.logits.row<float>(output)[span * kSpan + i * kWarp + lane_id()] = logits[i];
+  }
+  largest = warp_reduce(largest, Larger{});
+  if (lane_id() == 0) out.maxima.row<float>(output)[span] = largest;
+}
+
+/// The tokens of one row whose logits reach a floor.
+struct Survivors {
+  const float* logits;
+  const float* maxima;
+  int spans;
+  float floor;
+
+  /// Calls visit(token, logit) once for each, across the block.
+  template <class Visit>
+  __device__ void for_each(Visit visit) const {
+    constexpr int kWarps = kSelectThreads / kWarp;
+    for (int first = warp_id(); first < spans; first += kSelectThreads) {
+      const int own = first + lane_id() * kWarps;
+      uint32_t live = __ballot_sync(kAllLanes, own < spans && maxima[own] >= floor);
+      for (; live != 0; live &= live - 1) {
+        const int base = (first + (__ffs(live) - 1) * kWarps) * kSpan + lane_id() * 8;
+        const Quad quads[2] = {load_quad(logits + base), load_quad(logits + base + 4)};
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          if (quads[i / 4][i % 4] >= floor) visit(base + i, quads[i / 4][i % 4]);
+        }
+      }
+    }
+  }
+
+  __device__ void keep_top_k(int k) {
+    if (k <= spans) {  // the k-th largest maximum is no higher than the k-th largest logit
+      floor = from_ordered_bits(find_cutoff(k, [&](auto visit) {
+                for (int i = threadIdx.x; i < spans; i += kSelectThreads) visit(ordered_bits(maxima[i]), 1);
+              }).key);
+    }
+    keep_weight(k, [](float) { return 1u; });
+  }
+
+  /// Chances are summed as integers, in which order does not matter.
+  __device__ void keep_top_p(float p, float largest, float temperature) {
+    const auto chance = [=](float logit) { return expf((logit - largest) / temperature); };
+    float total = 0;
+    for_each([&](int, float logit) { total += chance(logit); });
+    const float unit = 0x1p31f / block_sum(total);
+    keep_weight(max(1u, __float2uint_ru(p * 0x1p31f)),
+                [=](float logit) { return __float2uint_rn(chance(logit) * unit); });
+  }
+
+  template <class Weigh>
+  __device__ void keep_weight(uint32_t target, Weigh weigh) {
+    floor = from_ordered_bits(find_cutoff(target, [&](auto visit) {
+              for_each([&](int, float logit) { visit(ordered_bits(logit), weigh(logit)); });
+            }).key);
+  }
+};
+
+__global__ void __launch_bounds__(kSelectThreads) draw(Sample op, Candidates candidates) {
+  await_inputs();
+  const int output = blockIdx.x;
+  const Sampler sampler = op.samplers[output];
+  const int position = op.table.rows[op.rows[output]].position;
+  Survivors survivors{candidates.logits.row<float>(output), candidates.maxima.row<float>(output),
+                      candidates.maxima.cols, -FLT_MAX};
+
+  float largest = -INFINITY;
+  for (int i = threadIdx.x; i < survivors.spans; i += kSelectThreads) {
+    largest = fmaxf(largest, survivors.maxima[i]);
+  }
+  largest = block_reduce(largest, Larger{});
+  if (!isfinite(largest)) {
+    if (threadIdx.x == 0) op.tokens[output] = Sample::kBadLogits;
+    return;
+  }
+
+  const bool greedy = !(sampler.temperature > 0);
+  if (greedy) {
+    survivors.floor = largest;
+  } else {
+    if (sampler.top_k > 0 && sampler.top_k < op.logits.cols) survivors.keep_top_k(sampler.top_k);
+    if (sampler.top_p < 1) survivors.keep_top_p(sampler.top_p, largest, sampler.temperature);
+    const float by_min_p = largest + sampler.temperature * logf(fminf(sampler.min_p, 1));
+    survivors.floor = fmaxf(survivors.floor, by_min_p);
+  }
+
+  unsigned long long best = 0;
+  survivors.for_each([&](int token, float logit) {
+    const float score =
+        greedy ? 0 : (logit - largest) / sampler.temperature + sampler.noise(position, token);
+    best = max(best, 1ull * ordered_bits(score) << 32 | ~uint32_t(token));
+  });
+  const auto token = int32_t(~uint32_t(block_reduce(best, Larger{})));
+  if (threadIdx.x != 0) return;
+  op.tokens[output] = token;
+  if (uint32_t* counts = counts_of(op, output)) ++counts[token];
+}
+
+}  // namespace
+
+void run(const Sample& op, Launcher& launcher) {
+  const int outputs = op.logits.rows;
+  const int spans = ceil_div(op.logits.cols, kSpan);
+  const Candidates candidates{workspace_tensor(launcher, DType::kF32, outputs, spans * kSpan),
+                              workspace_tensor(launcher, DType::kF32, outputs, spans)};
+  launcher.launch(penalize, {blocks(ceil_div(spans, kPenaltyWarps), outputs), kPenaltyWarps * kWarp}, op, candidates);
+  launcher.launch(draw, {blocks(outputs), kSelectThreads}, op, candidates);
+}
+
+}  // namespace godwit::cuda

@@ -1,0 +1,64 @@
+#include "backends/cuda/schedule.h"
+
+#include "backends/cuda/kernels.h"
+
+namespace godwit::cuda {
+namespace {
+
+template <class T>
+const T* op_at(std::span<const Op> ops, size_t index) {
+  return index < ops.size() ? std::get_if<T>(&ops[index]) : nullptr;
+}
+
+// Each fusion queues some ops from the front and returns how many, or returns 0.
+
+size_t fuse_update_into_read(std::span<const Op> ops, Launcher& launcher) {
+  const auto* update = op_at<Accumulate>(ops, 0);
+  if (!update) return 0;
+  const auto reads_update = [&](const Tensor& residual, const Tensor& out) {
+    return residual.data == update->residual.data && out.cols == update->update.cols &&
+           out.data != update->update.data;
+  };
+  if (const auto* norm = op_at<Norm>(ops, 1); norm && reads_update(norm->x, norm->out)) {
+    run(*norm, launcher, *update);
+    return 2;
+  }
+  const auto* mix = op_at<MixStreams>(ops, 1);
+  if (!mix || !reads_update(mix->residual, mix->out)) return 0;
+  if (mix->inject && mix->inject_weights.data == update->weights.data) return 0;
+  run(*mix, launcher, *update);
+  return 2;
+}
+
+size_t fuse_delta_block(std::span<const Op> ops, Launcher& launcher) {
+  const auto* conv = op_at<Conv>(ops, 0);
+  const auto* delta = op_at<GatedDelta>(ops, 1);
+  const auto* norm = op_at<GatedNorm>(ops, 2);
+  if (!conv || !delta || !norm || delta->table.phase != Phase::kDecode) return 0;
+  const bool chained = conv->out.data == delta->qkv.data && delta->out.data == norm->x.data &&
+                       norm->head_dim == delta->heads.value_dim;
+  if (!chained || conv->history.length < conv->reach() + longest_run(conv->table)) return 0;
+  run_delta_block(*conv, *delta, *norm, launcher);
+  return 3;
+}
+
+size_t queue_alone(std::span<const Op> ops, Launcher& launcher) {
+  std::visit([&](const auto& op) { run(op, launcher); }, ops.front());
+  return 1;
+}
+
+}  // namespace
+
+void queue_program(std::span<const Op> ops, Launcher& launcher) {
+  while (!ops.empty()) {
+    launcher.workspace().rewind(0);
+    for (const auto queue : {fuse_update_into_read, fuse_delta_block, queue_alone}) {
+      if (const size_t taken = queue(ops, launcher)) {
+        ops = ops.subspan(taken);
+        break;
+      }
+    }
+  }
+}
+
+}  // namespace godwit::cuda

@@ -1,0 +1,57 @@
+// Hopper's warpgroup matrix instructions, with A in registers and B in shared memory. Four warps
+// each give one A fragment and receive the sums that eight mma.m16n8k16 would. Other targets
+// compile these to nothing.
+#pragma once
+
+#include "backends/cuda/mma.cuh"
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define GODWIT_SM90A(...) asm volatile(__VA_ARGS__)
+#else
+#define GODWIT_SM90A(...)
+#endif
+
+namespace godwit::cuda::wgmma {
+
+/// Names B: rows of 128 bytes whose 16-byte pieces are swizzled by the row's index modulo 8, in
+/// groups of 8 rows that start on multiples of 1024 bytes.
+__device__ inline uint64_t describe(const void* first_element) {
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+  constexpr uint64_t kGroupStride = uint64_t{1024 >> 4} << 32;
+  return kSwizzle128 | kGroupStride | 1 << 16 | (shared_address(first_element) & 0x3ffff) >> 4;
+}
+
+/// Makes this thread's writes to shared memory visible to later multiplies, given a barrier.
+__device__ inline void publish_shared() { GODWIT_SM90A("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/// Must come between writing registers and a multiply that reads them.
+__device__ inline void begin() { GODWIT_SM90A("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void commit() { GODWIT_SM90A("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+__device__ void await() {
+  GODWIT_SM90A("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+/// Stops the compiler from moving work on a register across the calls above.
+__device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ inline void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+#define GODWIT_SUMS(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+
+/// Queues sums[0..8) += a b^T for 64 rows of b.
+__device__ inline void multiply(Sums* sums, const Fragment& a, uint64_t b) {
+  GODWIT_SM90A(
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
+      "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"
+      "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "
+      "{%32,%33,%34,%35}, %36, 1, 1, 1, 0;"
+      : GODWIT_SUMS(0), GODWIT_SUMS(1), GODWIT_SUMS(2), GODWIT_SUMS(3), GODWIT_SUMS(4),
+        GODWIT_SUMS(5), GODWIT_SUMS(6), GODWIT_SUMS(7)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
+#undef GODWIT_SUMS
+#undef GODWIT_SM90A
+
+}  // namespace godwit::cuda::wgmma
