@@ -4,5 +4,6 @@ godwit_library(checkpoint
   safetensors_checkpoint.cpp)
 target_link_libraries(godwit_checkpoint PUBLIC godwit_formats)
 
-godwit_library(models rope.cpp)
-target_link_libraries(godwit_models PUBLIC godwit_checkpoint)
+godwit_library(models
+  forward.cpp random_checkpoint.cpp rope.cpp state.cpp weight_loader.cpp weights.cpp)
+target_link_libraries(godwit_models PUBLIC godwit_checkpoint godwit_ops)

@@ -1,0 +1,10 @@
+godwit_library(engine
+  benchmark.cpp
+  engine.cpp
+  generate.cpp
+  layer_check.cpp
+  memory_plan.cpp
+  perplexity.cpp
+  sequence_pool.cpp
+  step.cpp)
+target_link_libraries(godwit_engine PUBLIC godwit_models)

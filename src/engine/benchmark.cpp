@@ -1,0 +1,204 @@
+#include "engine/benchmark.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "core/error.h"
+#include "engine/generate.h"
+#include "engine/random_tokens.h"
+#include "engine/stopwatch.h"
+
+namespace godwit {
+namespace {
+
+constexpr int kWarmUpSteps = 4;
+
+struct RoutingBound {
+  int rows;
+  int fewest;
+};
+/// Uniform choices of 10 from 512 touch 38.8, 239.7 and 512.
+constexpr std::array<RoutingBound, 3> kRoutingBounds = {{{4, 35}, {32, 215}, {kRoutingRows, 500}}};
+
+class Benchmark {
+ public:
+  Benchmark(Engine& engine, const BenchmarkOptions& options)
+      : engine_(engine),
+        options_(options),
+        sequences_(options.decode_tokens > 0 ? options.batch : 1),
+        tokens_(engine.config().vocab_size) {
+    for (int slot = 0; slot < sequences_; ++slot) {
+      Sampler sampler = options.sampler;
+      sampler.seed += slot;
+      engine.set_sampler(slot, sampler);
+    }
+  }
+
+  /// Compiles the steps that will be timed, and touches their memory.
+  void warm_up() {
+    const int total = options_.prefill_tokens;
+    const int chunk = engine_.capacity().chunk;
+    clear();
+    if (total > 0) time_prefill(std::min(total, chunk + (total - 1) % chunk + 1));
+    clear();
+    if (options_.decode_tokens > 0) time_decode(std::min(options_.decode_tokens, kWarmUpSteps));
+    clear();
+  }
+
+  void extend_to(int depth, const Progress& progress) {
+    const size_t missing = depth - engine_.sequences().tokens(0).size();
+    for (int slot = 0; slot < sequences_; ++slot) {
+      prefill(engine_, {slot, tokens_.take(missing)}, [&](size_t done) {
+        if (progress) progress(slot * missing + done, sequences_ * missing);
+        return true;
+      });
+    }
+  }
+
+  /// Leaves the sequences as they were, so that the next depth builds on this one's prefill.
+  Rates measure(int depth) {
+    std::vector<Snapshot> start(sequences_);
+    for (int slot = 0; slot < sequences_; ++slot) start[slot] = engine_.snapshot(slot);
+
+    const auto median_rate = [&](double (Benchmark::*time)(int), int count, int sequences) {
+      std::vector<double> seconds(options_.repeats);
+      for (double& each : seconds) {
+        each = (this->*time)(count);
+        for (int slot = 0; slot < sequences; ++slot) engine_.restore(slot, start[slot]);
+        engine_.snapshot(0);  // waits for the restored state to arrive
+      }
+      std::ranges::sort(seconds);
+      return static_cast<double>(count) * sequences / seconds[seconds.size() / 2];
+    };
+    Rates rates{.depth = depth};
+    if (options_.prefill_tokens > 0) {
+      rates.prefill = median_rate(&Benchmark::time_prefill, options_.prefill_tokens, 1);
+    }
+    if (options_.decode_tokens > 0) {
+      rates.decode = median_rate(&Benchmark::time_decode, options_.decode_tokens, sequences_);
+    }
+    return rates;
+  }
+
+ private:
+  void clear() {
+    for (int slot = 0; slot < sequences_; ++slot) engine_.rewind(slot, 0);
+  }
+
+  double time_prefill(int count) {
+    const std::vector<int32_t> prompt = tokens_.take(count);
+    const Stopwatch watch;
+    prefill(engine_, {0, prompt, true});
+    return watch.seconds();
+  }
+
+  /// Each step samples and downloads its tokens, but is fed fresh ones: a model that fell into
+  /// repeating itself would read the same experts every time.
+  double time_decode(int steps) {
+    const std::vector<int32_t> tokens = tokens_.take(size_t{1} * steps * sequences_);
+    std::vector<Feed> feeds(sequences_);
+    const Stopwatch watch;
+    for (size_t next = 0; next < tokens.size();) {
+      for (int slot = 0; slot < sequences_; ++slot) {
+        feeds[slot] = {slot, {&tokens[next++], 1}, true};
+      }
+      engine_.step(Phase::kDecode, feeds);
+    }
+    return watch.seconds();
+  }
+
+  Engine& engine_;
+  const BenchmarkOptions& options_;
+  int sequences_;
+  RandomTokens tokens_;
+};
+
+/// The mean number of distinct ids in consecutive groups of `group_size`.
+double mean_distinct(std::span<const int32_t> ids, size_t group_size, int experts) {
+  const size_t groups = ids.size() / group_size;
+  std::vector<size_t> latest_group(experts, groups);
+  double distinct = 0;
+  for (size_t i = 0; i < groups * group_size; ++i) {
+    if (std::exchange(latest_group.at(ids[i]), i / group_size) != i / group_size) ++distinct;
+  }
+  return distinct / static_cast<double>(groups);
+}
+
+/// Each layer's choices for one sequence of random tokens.
+std::vector<std::vector<int32_t>> trace_sequence(Engine& engine, size_t length) {
+  const std::vector<int32_t> tokens = RandomTokens(engine.config().vocab_size).take(length);
+  std::vector<std::vector<int32_t>> layers(engine.config().layers.size());
+  engine.rewind(0, 0);
+  for (size_t done = 0; done < length;) {
+    const auto [phase, rows] = next_chunk(engine.capacity(), done, length - done);
+    const Feed feed{.tokens = std::span(tokens).subspan(done, rows)};
+    const std::vector<int32_t> ids = engine.trace_experts(phase, {&feed, 1});
+    const auto each = std::ssize(ids) / std::ssize(layers);
+    for (auto from = ids.begin(); std::vector<int32_t>& layer : layers) {
+      layer.insert(layer.end(), from, from + each);
+      from += each;
+    }
+    done += rows;
+  }
+  engine.rewind(0, 0);
+  return layers;
+}
+
+}  // namespace
+
+int64_t BenchmarkOptions::context() const {
+  return int64_t{std::ranges::max(depths)} + std::max(prefill_tokens, decode_tokens);
+}
+
+int64_t BenchmarkOptions::extra_cache_tokens() const {
+  const int64_t length = int64_t{std::ranges::max(depths)} + decode_tokens;
+  return (batch - 1) * round_up(length, kPageTokens);
+}
+
+void run_benchmark(Engine& engine, const BenchmarkOptions& options,
+                   const std::function<void(const Rates&)>& report, const Progress& progress) {
+  Benchmark benchmark(engine, options);
+  benchmark.warm_up();
+  for (const int depth : std::set(options.depths.begin(), options.depths.end())) {
+    benchmark.extend_to(depth, progress);
+    report(benchmark.measure(depth));
+  }
+}
+
+std::vector<ExpertsTouched> measure_routing(Engine& engine) {
+  const std::optional<MoeConfig>& moe = engine.config().moe;
+  if (!moe) return {};
+  const int length = std::min(kRoutingRows, engine.capacity().context);
+  const std::vector<std::vector<int32_t>> layers = trace_sequence(engine, length);
+
+  std::vector<ExpertsTouched> touched;
+  for (const RoutingBound& bound : kRoutingBounds) {
+    if (bound.rows > length) break;
+    ExpertsTouched fewest{bound.rows, moe->experts + 1.0};
+    for (int layer = 0; layer < std::ssize(layers); ++layer) {
+      const double experts =
+          mean_distinct(layers[layer], size_t{1} * bound.rows * moe->experts_used, moe->experts);
+      if (experts < fewest.experts) fewest = {bound.rows, experts, layer};
+    }
+    touched.push_back(fewest);
+  }
+  return touched;
+}
+
+bool has_routing_bounds(const ModelConfig& config) {
+  return config.moe && config.moe->experts == 512 && config.moe->experts_used == 10;
+}
+
+void require_spread_routing(const ModelConfig& config, const std::vector<ExpertsTouched>& touched) {
+  if (!has_routing_bounds(config)) return;
+  for (const auto& [rows, experts, layer] : touched) {
+    for (const RoutingBound& bound : kRoutingBounds) {
+      require(rows != bound.rows || experts >= bound.fewest,
+              "routing has collapsed: in layer {}, {} rows touch {:.1f} experts, fewer than {}",
+              layer, rows, experts, bound.fewest);
+    }
+  }
+}
+
+}  // namespace godwit

@@ -1,0 +1,56 @@
+// Times the steps that generation takes, on tokens that give caches and routing no easy ride.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "core/progress.h"
+#include "engine/engine.h"
+
+namespace godwit {
+
+struct BenchmarkOptions {
+  int prefill_tokens = 0;  ///< in one sequence; 0 leaves prefill out
+  int decode_tokens = 0;   ///< in each sequence; 0 leaves decoding out
+  std::vector<int> depths = {0};
+  int batch = 1;
+  int repeats = 1;
+  Sampler sampler;
+
+  /// The longest that the first sequence gets.
+  int64_t context() const;
+  /// The cache that the other sequences need besides.
+  int64_t extra_cache_tokens() const;
+};
+
+/// Median rates in tokens a second. Both start with exactly `depth` tokens in each sequence.
+struct Rates {
+  int depth = 0;
+  std::optional<double> prefill;
+  std::optional<double> decode;  ///< of the whole batch
+};
+
+/// Reports each depth in ascending order. `progress` follows the prefill that leads to a depth.
+void run_benchmark(Engine& engine, const BenchmarkOptions& options,
+                   const std::function<void(const Rates&)>& report, const Progress& progress = {});
+
+inline constexpr int kRoutingRows = 2048;
+
+/// The distinct experts that `rows` neighbouring rows touch on average, in the layer with fewest.
+struct ExpertsTouched {
+  int rows = 0;
+  double experts = 0;
+  int layer = 0;
+};
+
+/// At 4, 32 and kRoutingRows rows, as far as the context allows. Empty for a dense model.
+std::vector<ExpertsTouched> measure_routing(Engine& engine);
+
+/// Whether require_spread_routing has bounds for this model: it uses 10 of 512 experts.
+bool has_routing_bounds(const ModelConfig& config);
+
+/// Throws if routing has collapsed, which would read fewer weights and flatter the rates.
+void require_spread_routing(const ModelConfig& config, const std::vector<ExpertsTouched>& touched);
+
+}  // namespace godwit

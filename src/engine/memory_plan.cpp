@@ -1,0 +1,183 @@
+#include "engine/memory_plan.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/error.h"
+
+namespace godwit {
+namespace {
+
+constexpr int kHostChunk = 512;
+constexpr int kDeviceChunk = 8192;
+constexpr int kShortestDefaultContext = 1024;
+/// Kernel images and graphs, and the back end's staging buffer.
+constexpr size_t kDeviceReserve = size_t{512 + 64} << 20;
+
+void require_count(std::string_view name, int count, int limit) {
+  require(count >= 1 && count <= limit, "{} must be from 1 to {}, not {}", name, limit, count);
+}
+
+class Planner {
+ public:
+  Planner(const Model& model, const Backend& backend, const PlanOptions& options)
+      : model_(model), backend_(backend), options_(options), free_(backend.free_bytes()) {
+    base_.weights = model.sizes.device_bytes;
+    base_.reserve = backend.is_host() ? 0 : kDeviceReserve;
+    base_.ngram_table = model.sizes.ngram_table_bytes;
+    base_.pin_ngram_table = pins_ngram_table();
+    if (backend.is_host() && base_.pin_ngram_table) free_ -= std::min(free_, base_.ngram_table);
+    base_.available = std::min(free_, options.memory_limit.value_or(free_));
+  }
+
+  MemoryPlan plan() const {
+    const int longest = longest_context(model_.config, options_);
+    const int shortest =
+        options_.context
+            ? longest
+            : std::min(longest, std::max(options_.needed_context, kShortestDefaultContext));
+
+    int chunk = options_.chunk.value_or(backend_.is_host() ? kHostChunk : kDeviceChunk);
+    if (!options_.chunk) {
+      // Prefill loses little down to a quarter of its chunk, so that goes before any context does.
+      const int quarter = chunk / 4;
+      while (chunk > quarter && !fits(longest, chunk)) chunk /= 2;
+      while (chunk > kChunkTokens && !fits(shortest, chunk)) chunk /= 2;
+    }
+    if (fits(longest, chunk)) return measure(longest, chunk);
+    if (!fits(shortest, chunk)) refuse(measure(shortest, chunk));
+
+    int fitting = shortest;
+    for (int too_long = longest; too_long - fitting > 1;) {
+      const int middle = (fitting + too_long) / 2;
+      (fits(middle, chunk) ? fitting : too_long) = middle;
+    }
+    return measure(fitting, chunk);
+  }
+
+ private:
+  bool pins_ngram_table() const {
+    const size_t table = base_.ngram_table;
+    if (table == 0 || options_.ngram_table == NgramPlacement::kMapped) return false;
+    if (options_.ngram_table == NgramPlacement::kAuto) {
+      // Pinned memory cannot be reclaimed, so some is left for everything else.
+      return !backend_.is_host() && table <= options_.free_host_bytes / 8 * 7;
+    }
+    require(table <= options_.free_host_bytes,
+            "pinning the n-gram table needs {} of host memory, and {} is free; use --ngram-table "
+            "mapped",
+            format_bytes(table), format_bytes(options_.free_host_bytes));
+    return true;
+  }
+
+  MemoryPlan measure(int context, int chunk) const {
+    const int slots = options_.slots;
+    MemoryPlan plan = base_;
+    plan.capacity = {.numerics = backend_.numerics(options_.precision),
+                     .slots = slots,
+                     .context = context,
+                     .pages = options_.cache_tokens ? pages_for(*options_.cache_tokens)
+                                                    : slots * pages_for(context),
+                     .chunk = static_cast<int>(std::min<int64_t>(chunk, int64_t{slots} * context))};
+
+    Arena cache;
+    place_state(model_.config, {0, plan.capacity.pages, plan.capacity.numerics.cache}, cache);
+    Arena lasting;
+    const StepMemory memory(model_, plan.capacity, lasting);
+    plan.cache = cache.used();
+    plan.state = lasting.used() - plan.cache;
+
+    for (const Phase phase : {Phase::kDecode, Phase::kPrefill}) {
+      const StepShape step = plan.capacity.largest_step(phase);
+      const StepShape head{phase, step.rows, 0, std::min(step.rows, Capacity::kLogitRows), true};
+      for (const StepShape& shape : {step, head}) {
+        const Program program = memory.record(shape, Arena()).program;
+        plan.scratch = std::max(plan.scratch, program.scratch_bytes());
+        plan.workspace = std::max(plan.workspace, backend_.workspace_bytes(program.ops()));
+      }
+    }
+    return plan;
+  }
+
+  bool fits(int context, int chunk) const {
+    return measure(context, chunk).total() <= base_.available;
+  }
+
+  [[noreturn]] void refuse(const MemoryPlan& plan) const {
+    std::string parts;
+    for (const auto& [name, bytes] : plan.parts()) {
+      parts += fmt::format("{}{} {}", parts.empty() ? "" : ", ", name, format_bytes(bytes));
+    }
+    fail("a context of {} needs {} ({}), and {} {}; {}", plan.capacity.context,
+         format_bytes(plan.total()), parts,
+         plan.available < free_ ? "--gpu-memory allows" : backend_.name() + " has",
+         format_bytes(plan.available), remedy(plan));
+  }
+
+  /// Names the option behind the largest part that could cover the shortfall.
+  std::string remedy(const MemoryPlan& plan) const {
+    const size_t shortfall = plan.total() - plan.available;
+    const size_t step = plan.capacity.chunk > kChunkTokens ? plan.scratch + plan.workspace : 0;
+    const size_t slots = options_.slots > 1 ? plan.state : 0;
+    const size_t largest = std::max({plan.cache, step, slots});
+
+    const std::string raise = plan.total() <= free_ ? "raise --gpu-memory, or " : "";
+    if (plan.cache + step + slots < shortfall) {
+      return raise + "use smaller weights, such as with --quantize q4_0";
+    }
+    if (largest == step) return raise + "lower --chunk";
+    if (largest == slots) return raise + "run fewer sequences at once";
+    return raise + (options_.cache_tokens ? "lower --cache-tokens" : "lower --ctx");
+  }
+
+  const Model& model_;
+  const Backend& backend_;
+  const PlanOptions& options_;
+  size_t free_;
+  MemoryPlan base_;
+};
+
+}  // namespace
+
+std::vector<MemoryPlan::Part> MemoryPlan::parts() const {
+  std::vector<Part> all = {{"weights", weights}, {"cache", cache},         {"state", state},
+                           {"scratch", scratch}, {"workspace", workspace}, {"reserve", reserve}};
+  std::erase_if(all, [](const Part& part) { return part.bytes == 0; });
+  return all;
+}
+
+size_t MemoryPlan::total() const {
+  size_t sum = 0;
+  for (const Part& part : parts()) sum += part.bytes;
+  return sum;
+}
+
+MemoryPlan plan_memory(const Model& model, const Backend& backend, const PlanOptions& options) {
+  const int context = longest_context(model.config, options);
+  const int cache_tokens = options.cache_tokens.value_or(context);
+  require_count("the number of sequences", options.slots, kMaxSlots);
+  require_count("--ctx", context, kMaxContext);
+  require_count("--cache-tokens", cache_tokens, kMaxCacheTokens);
+  require_count("--chunk", options.chunk.value_or(1), kMaxChunk);
+  require(context <= cache_tokens,
+          "a context of {} does not fit in a cache of {} tokens; raise --cache-tokens", context,
+          cache_tokens);
+  return Planner(model, backend, options).plan();
+}
+
+int longest_context(const ModelConfig& config, const PlanOptions& options) {
+  if (options.context) return *options.context;
+  return static_cast<int>(
+      std::min<int64_t>({config.trained_context, options.useful_context,
+                         options.cache_tokens.value_or(kMaxContext), kMaxContext}));
+}
+
+std::string format_bytes(size_t bytes) {
+  constexpr std::array kUnits = {"B", "KiB", "MiB", "GiB", "TiB", "PiB"};
+  auto amount = static_cast<double>(bytes);
+  size_t unit = 0;
+  for (; amount >= 1024 && unit + 1 < kUnits.size(); ++unit) amount /= 1024;
+  return fmt::format("{:.{}f} {}", amount, unit == 0 ? 0 : (unit < 3 ? 1 : 2), kUnits.at(unit));
+}
+
+}  // namespace godwit

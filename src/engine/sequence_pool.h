@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "backends/backend.h"
+
+namespace godwit {
+
+/// How many pages hold `tokens` tokens.
+int pages_for(int64_t tokens);
+
+/// Tokens to append to the sequence in a slot. It becomes one run of a step.
+struct Feed {
+  int slot = 0;
+  std::span<const int32_t> tokens;
+  bool sample = false;  ///< draw the token that follows the last
+};
+
+/// The host's record of which tokens each slot holds, and in which pages of the cache.
+class SequencePool {
+ public:
+  SequencePool(int slots, int context, int pages);
+
+  std::span<const int32_t> tokens(int slot) const { return tokens_.at(slot); }
+  int free_pages() const { return static_cast<int>(free_pages_.size()); }
+
+  /// Appends each feed to its sequence, and describes it in `rows` and `runs`. Throws, and changes
+  /// nothing, if the feeds share a slot or pass the end of the context or of the cache.
+  void append(std::span<const Feed> feeds, Row* rows, Run* runs);
+
+  /// Keeps a sequence's first `length` tokens, and frees the pages that it no longer needs.
+  void truncate(int slot, int length);
+
+  /// Brings the device's page table up to date: one copy, or none if no page has been taken.
+  void upload_changes(Backend& backend, int32_t* device_table);
+
+ private:
+  void require_room(std::span<const Feed> feeds) const;
+  Row append_token(int slot, int32_t token, int run);
+  size_t entry(int slot, int page) const;
+
+  int context_;
+  std::vector<std::vector<int32_t>> tokens_;
+  std::vector<int32_t> page_table_;
+  std::vector<int32_t> free_pages_;
+  size_t changed_begin_ = 0, changed_end_;
+};
+
+}  // namespace godwit

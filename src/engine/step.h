@@ -1,0 +1,86 @@
+// Where a step's inputs and the sequences' state lie on the device, and the programs over them.
+// Over a counting Arena the same code measures, which keeps the memory plan true.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "engine/sequence_pool.h"
+#include "models/forward.h"
+
+namespace godwit {
+
+/// All that a compiled step depends on.
+struct StepShape {
+  Phase phase = Phase::kDecode;
+  int rows = 0;
+  int runs = 0;
+  int outputs = 0;
+  bool head_only = false;  ///< logits for rows of the step before, with no sampling
+
+  static StepShape of(Phase phase, std::span<const Feed> feeds);
+  bool operator==(const StepShape&) const = default;
+};
+
+/// A step's inputs lie side by side, so that one copy brings them from the host to the device.
+struct StepInputs {
+  StepInputs(const StepShape& shape, Arena block);
+
+  Row* rows;
+  Run* runs;
+  int32_t* output_rows;
+  Sampler* samplers;
+  size_t bytes;
+};
+
+RowTable row_table(const StepShape& shape, const StepInputs& inputs, const int32_t* page_table,
+                   int context);
+
+/// How much an engine holds and takes on at once.
+struct Capacity {
+  static constexpr int kLogitRows = 32;  ///< the outputs of a step that is head_only
+
+  Numerics numerics;
+  int slots = 0;
+  int context = 0;  ///< the longest sequence
+  int pages = 0;    ///< shared by all slots
+  int chunk = 0;    ///< rows in a prefill step
+
+  StepShape largest_step(Phase phase) const;
+};
+
+struct StepProgram {
+  Program program;
+  Tensor logits;  ///< absent without outputs
+};
+
+/// The device memory that outlives a step. `model` must outlive this.
+class StepMemory {
+ public:
+  StepMemory(const Model& model, const Capacity& capacity, Arena& arena);
+
+  StepProgram record(const StepShape& shape, Arena scratch) const;
+
+  /// What a slot keeps outside the paged cache: the state that cannot be wound back.
+  std::vector<std::span<std::byte>> recurrent_state(int slot) const;
+
+  int32_t* page_table() const { return page_table_; }
+  uint32_t* token_counts(int slot) const;
+  int32_t* sampled() const { return sampled_; }
+  std::byte* inputs() const { return inputs_; }
+  size_t input_bytes() const { return input_bytes_; }
+
+ private:
+  const Model& model_;
+  Capacity capacity_;
+  std::vector<LayerState> state_;
+  int32_t* page_table_;
+  uint32_t* token_counts_;
+  int32_t* sampled_;
+  size_t input_bytes_;
+  std::byte* inputs_;
+};
+
+}  // namespace godwit
