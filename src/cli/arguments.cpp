@@ -1,0 +1,307 @@
+#include "cli/arguments.h"
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <cstdlib>
+#include <limits>
+#include <memory>
+
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "models/random_checkpoint.h"
+
+namespace godwit::cli {
+namespace {
+
+using Action = std::function<void()>;
+
+constexpr int kMaxThreads = 1024;
+constexpr int kMaxRepeats = 1000;
+
+[[noreturn]] void reject(const std::string& name, std::string_view expected,
+                         const std::string& text) {
+  throw CLI::ValidationError(name, fmt::format("expected {}, found '{}'", expected, text));
+}
+
+/// Numbers are read here because CLI11 takes "010" for 8 and "" for 0, and lets NaN through.
+template <class Number>
+Number parse_number(const std::string& name, const std::string& text, Number least, Number most) {
+  Number value{};
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, value);
+  if (error != std::errc() || stop != end || !(value >= least && value <= most)) {
+    const char* kind = std::is_integral_v<Number> ? "a whole number" : "a number";
+    reject(name, fmt::format("{} from {} to {}", kind, least, most), text);
+  }
+  return value;
+}
+
+size_t parse_size(const std::string& name, const std::string& text) {
+  constexpr std::string_view kPrefixes = "kmgt";
+  double amount = 0;
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, amount);
+  std::string unit = CLI::detail::to_lower(CLI::detail::trim_copy(std::string(stop, end)));
+  if (const size_t power = kPrefixes.find(unit[0]); power != std::string_view::npos) {
+    amount *= static_cast<double>(size_t{1024} << 10 * power);
+    unit.erase(0, unit.ends_with("ib") ? 2 : 1);
+  }
+  if (error != std::errc() || !(unit.empty() || unit == "b") || !(amount >= 1 && amount < 0x1p60)) {
+    reject(name, "a size such as 24G or 500M", text);
+  }
+  return static_cast<size_t>(amount);
+}
+
+/// Adds a command's options, under the latest heading.
+class Options {
+ public:
+  Options(CLI::App& app, const std::string& name, const std::string& description)
+      : command_(*app.add_subcommand(name, description)) {}
+
+  CLI::App& command() { return command_; }
+  void heading(const std::string& text) { heading_ = text; }
+
+  /// `store` takes the option's name, for errors, and its value.
+  CLI::Option* add(const std::string& names, const std::string& value_name, const std::string& help,
+                   const std::function<void(const std::string&, const std::string&)>& store) {
+    const std::string name = names.substr(names.rfind(',') + 1);
+    const auto callback = [name, store](const CLI::results_t& values) {
+      store(name, values.back());
+      return true;
+    };
+    return command_.add_option(names, callback, help)->type_name(value_name)->group(heading_);
+  }
+
+  template <class Target>
+  CLI::Option* text(const std::string& names, const std::string& value_name, Target& target,
+                    const std::string& help) {
+    return add(names, value_name, help,
+               [&target](const std::string&, const std::string& value) { target = value; });
+  }
+
+  CLI::Option* path(const std::string& names, const std::string& value_name, auto& target,
+                    const std::string& help) {
+    return add(names, value_name, help, [&target](const auto& name, const std::string& value) {
+      if (value.empty()) reject(name, "a name", value);
+      target = value;
+    });
+  }
+
+  template <class Target, class Number>
+  CLI::Option* number(const std::string& names, Target& target, Number least, Number most,
+                      const std::string& help) {
+    return add(names, std::is_integral_v<Number> ? "N" : "X", help,
+               [&target, least, most](const std::string& name, const std::string& value) {
+                 target = parse_number(name, value, least, most);
+               });
+  }
+
+  template <class Value, class Target>
+  CLI::Option* choice(const std::string& names, Target& target,
+                      const std::vector<std::pair<std::string, Value>>& choices,
+                      const std::string& help) {
+    std::string all;
+    for (const auto& [spelling, value] : choices) all += (all.empty() ? "" : "|") + spelling;
+    return add(names, all, help, [&target, choices, all](const auto& name, const auto& text) {
+      const auto found = std::ranges::find(choices, CLI::detail::to_lower(text),
+                                           &std::pair<std::string, Value>::first);
+      if (found == choices.end()) reject(name, all, text);
+      target = found->second;
+    });
+  }
+
+  CLI::Option* flag(const std::string& name, bool& target, const std::string& help) {
+    return command_.add_flag(name, target, help)->group(heading_);
+  }
+
+ private:
+  CLI::App& command_;
+  std::string heading_ = "Options";
+};
+
+CLI::Option* add_model(Options& add, std::string& model, const std::string& names = "-m,--model") {
+  return add.path(names, "MODEL", model, "A GGUF file, a checkpoint folder or OWNER/NAME[:QUANT]");
+}
+
+void add_engine_options(Options& add, ModelOptions& options) {
+  add.heading("Device");
+  add.choice<Device>("--device", options.device.device,
+                     {{"auto", Device::kAuto}, {"cpu", Device::kCpu}, {"cuda", Device::kCuda}},
+                     "auto takes a GPU if there is one");
+  add.number("--threads", options.device.threads, 1, kMaxThreads, "CPU threads [every core]");
+  add.flag("--portable-kernels", options.device.portable_kernels,
+           "On CUDA, leave out the kernels that need Hopper");
+  add.choice<Precision>("--precision", options.plan.precision,
+                        {{"fast", Precision::kFast}, {"f32", Precision::kF32}},
+                        "f32 keeps activations and cache in float32 [fast]");
+
+  add.heading("Memory and context");
+  add.number("--ctx", options.plan.context, 1, kMaxContext,
+             "The longest sequence [the trained length, or what fits]");
+  add.number("--cache-tokens", options.plan.cache_tokens, 1, kMaxCacheTokens,
+             "The cache that all sequences share [a context each]");
+  add.number("--chunk", options.plan.chunk, 1, kMaxChunk,
+             "Prefill rows per step; 1 decodes [GPU 8192, CPU 512]");
+  add.number("--yarn", options.yarn_factor, 1.0, 1024.0, "Stretch the trained length X times");
+  add.choice<WeightType>("--quantize", options.quantize,
+                         {{"q8_0", WeightType::kQ8_0}, {"q4_0", WeightType::kQ4_0}},
+                         "Quantise large matrices while loading");
+  add.add("--gpu-memory", "SIZE", "Use at most this much of the device, such as 24G",
+          [&options](const std::string& name, const std::string& value) {
+            options.plan.memory_limit = parse_size(name, value);
+          });
+  add.choice<NgramPlacement>("--ngram-table", options.plan.ngram_table,
+                             {{"auto", NgramPlacement::kAuto},
+                              {"pinned", NgramPlacement::kPinned},
+                              {"mapped", NgramPlacement::kMapped}},
+                             "auto pins the table for a GPU if there is room");
+}
+
+void add_sampling_options(Options& add, RunOptions& options) {
+  SamplingDefaults& sampling = options.sampling;
+  add.heading("Sampling (defaults come from the model)");
+  add.number("--temp", sampling.temperature, 0.0f, 100.0f, "Temperature; 0 is greedy");
+  add.number("--top-k", sampling.top_k, 0, std::numeric_limits<int>::max(),
+             "Keep the N likeliest tokens; 0 keeps all");
+  add.number("--top-p", sampling.top_p, 0.0f, 1.0f, "Keep the likeliest until they sum to X");
+  add.number("--min-p", sampling.min_p, 0.0f, 1.0f, "Drop tokens under X times the likeliest");
+  add.number("--repetition-penalty", sampling.repetition_penalty, 0.01f, 100.0f,
+             "Shrink logits of prompt and reply tokens; 1 is off");
+  add.number("--presence-penalty", sampling.presence_penalty, -100.0f, 100.0f,
+             "Subtract X from the logits of reply tokens");
+  add.number("--frequency-penalty", sampling.frequency_penalty, -100.0f, 100.0f,
+             "Subtract X for each time a token is in the reply");
+  add.number("--seed", options.seed, uint64_t{0}, std::numeric_limits<uint64_t>::max(),
+             "Makes the reply repeatable [random]");
+}
+
+/// A command's action runs after parsing, so it shares ownership of the options.
+template <class Parsed>
+void on_parsed(Options& add, Action& action, const std::shared_ptr<Parsed>& options,
+               void (*command)(const Parsed&), const std::vector<CLI::Option*>& one_of = {}) {
+  add.command().callback([&action, options, command, one_of] {
+    if (!one_of.empty() && one_of.front()->empty() == one_of.back()->empty()) {
+      throw CLI::ValidationError(fmt::format("give either {} or {}", one_of.front()->get_name(),
+                                             one_of.back()->get_name()));
+    }
+    action = [options, command] { command(*options); };
+  });
+}
+
+void add_run(CLI::App& app, Action& action) {
+  const auto options = std::make_shared<RunOptions>();
+  Options add(app, "run", "Answer a prompt, or chat when there is none");
+  add_model(add, options->model.model)->required();
+  CLI::Option* prompt = add.text("-p,--prompt", "TEXT", options->prompt, "The prompt");
+  add.path("-f,--file", "FILE", options->prompt_file, "Read the prompt from a file; - is stdin")
+      ->excludes(prompt);
+  add.number("-n,--max-tokens", options->max_tokens, 1, std::numeric_limits<int>::max(),
+             "The longest reply [until the context is full]");
+  CLI::Option* raw = add.flag("--raw", options->raw, "Continue the prompt, with no chat template");
+  add.text("--system", "TEXT", options->system, "The system message")->excludes(raw);
+  add.flag("--no-think", options->no_think, "Ask for an answer without reasoning")->excludes(raw);
+  add_sampling_options(add, *options);
+  add_engine_options(add, options->model);
+  add.command().footer(
+      "The answer goes to stdout; reasoning and figures go to stderr.\n"
+      "In a chat each line is a turn. Ctrl-C stops a reply, and Ctrl-D leaves.");
+  on_parsed(add, action, options, run);
+}
+
+void add_eval(CLI::App& app, Action& action) {
+  const auto options = std::make_shared<EvalOptions>();
+  Options add(app, "eval", "Measure perplexity, in windows of --ctx tokens");
+  add_model(add, options->model.model)->required();
+  CLI::Option* ids = add.path("--ids", "FILE", options->ids_file, "A JSON array of token ids");
+  CLI::Option* text = add.path("-f,--file", "FILE", options->text_file, "Text; - is stdin");
+  add.path("--save-logits", "FILE", options->logits_file,
+           "Write f32 logits [tokens, vocabulary] as safetensors");
+  add.flag("--json", options->json, "Print the result as JSON");
+  add_engine_options(add, options->model);
+  on_parsed(add, action, options, eval, {ids, text});
+}
+
+void add_bench(CLI::App& app, Action& action) {
+  const auto options = std::make_shared<BenchOptions>();
+  Options add(app, "bench", "Measure prefill and decode rates");
+  CLI::Option* model = add_model(add, options->model.model);
+  CLI::Option* random = add.path("--random", "CONFIG.json", options->model.random_config,
+                                 "Make a model of this shape with random weights");
+  std::vector<std::pair<std::string, std::string>> mixes;
+  for (const std::string_view name : random_mix_names()) mixes.emplace_back(name, name);
+  options->model.random_mix = mixes.front().first;
+  add.choice("--mix", options->model.random_mix, mixes,
+             fmt::format("The weight types of --random [{}]", options->model.random_mix))
+      ->needs(random);
+  add.number("-p,--prefill", options->prefill_tokens, 0, kMaxContext,
+             "Tokens to prefill; 0 skips [GPU 4096, CPU 512]");
+  add.number("-n,--decode", options->decode_tokens, 0, kMaxContext,
+             "Tokens to decode in each sequence; 0 skips [128]");
+  add.add("-d,--depth", "N,N", "Tokens already in each sequence [0]",
+          [options](const std::string& name, const std::string& list) {
+            options->depths.clear();
+            for (const std::string& depth : CLI::detail::split(list, ',')) {
+              options->depths.push_back(parse_number(name, depth, 0, kMaxContext));
+            }
+          });
+  add.number("--batch", options->batch, 1, kMaxSlots, "Sequences to decode together [1]");
+  add.number("--repeat", options->repeats, 1, kMaxRepeats, "Report the median of N timings [1]");
+  add.flag("--check", options->check, "First compare each layer's fast path with f32");
+  add.flag("--json", options->json, "Print a JSON list with an object for each depth");
+  add_engine_options(add, options->model);
+  on_parsed(add, action, options, bench, {model, random});
+}
+
+void add_tokenize(CLI::App& app, Action& action) {
+  const auto model = std::make_shared<std::string>();
+  Options add(app, "tokenize", "Turn the text on stdin into a JSON array of token ids");
+  add_model(add, *model)->required();
+  on_parsed(add, action, model, tokenize);
+}
+
+void add_inspect(CLI::App& app, Action& action) {
+  const auto options = std::make_shared<ModelOptions>();
+  Options add(app, "inspect", "List a model's tensors and its memory plan, without loading it");
+  add_model(add, options->model)->required();
+  add_engine_options(add, *options);
+  on_parsed(add, action, options, inspect);
+}
+
+void add_pull(CLI::App& app, Action& action) {
+  const auto model = std::make_shared<std::string>();
+  Options add(app, "pull", "Download or update a model, and print its local path");
+  add.heading("Arguments");
+  add_model(add, *model, "MODEL")->type_name("")->required();
+  on_parsed(add, action, model, pull);
+}
+
+}  // namespace
+
+Action parse_arguments(int argc, const char* const* argv) {
+  CLI::App app("Runs language models at long context, on one GPU or on the CPU.", "godwit");
+  app.set_version_flag("--version", "godwit " GODWIT_VERSION);
+  app.footer(
+      "Try: godwit run -m Qwen/Qwen3.5-0.8B -p \"Why do godwits fly so far?\"\n"
+      "godwit COMMAND --help lists a command's options.");
+  app.require_subcommand(0, 1);
+  Action action;
+  for (const auto add : {add_run, add_eval, add_bench, add_tokenize, add_inspect, add_pull}) {
+    add(app, action);
+  }
+
+  try {
+    app.parse(argc, argv);
+    if (!action) throw CLI::RequiredError("A command");
+  } catch (const CLI::Success& request) {
+    std::ostringstream text;
+    app.exit(request, text);
+    return [text = text.str()] { print(text); };
+  } catch (const CLI::ParseError& error) {
+    const std::vector<CLI::App*> chosen = app.get_subcommands();
+    throw UsageError(fmt::format("{} (see godwit {}--help)", error.what(),
+                                 chosen.empty() ? "" : chosen.front()->get_name() + " "));
+  }
+  return action;
+}
+
+}  // namespace godwit::cli

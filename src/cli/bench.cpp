@@ -1,0 +1,165 @@
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/planned_model.h"
+#include "cli/sampling.h"
+#include "core/error.h"
+#include "engine/benchmark.h"
+#include "engine/layer_check.h"
+
+namespace godwit::cli {
+namespace {
+
+constexpr int kHostPrefill = 512;
+constexpr int kDevicePrefill = 4096;
+
+Sampler default_sampler(const ModelOptions& options, const PlannedModel& planned) {
+  constexpr Sampler kQwenSampler{.temperature = 1, .top_k = 20, .top_p = 0.95f};
+  if (options.model.empty()) return kQwenSampler;
+  try {
+    return make_sampler(load_text_assets(planned.path()).sampling);
+  } catch (const Error&) {
+    return kQwenSampler;  // a model is timed whether or not it has a usable tokenizer
+  }
+}
+
+/// Plans for just what the timings, the routing count and the check need.
+PlanOptions plan_options(const BenchOptions& options, const BenchmarkOptions& timings,
+                         const ModelConfig& config) {
+  PlanOptions plan = options.model.plan;
+  const int limit = plan.context.value_or(kMaxContext);
+  require(timings.context() <= limit,
+          "the depth and the timed tokens make a sequence of {}, and the context holds {}; lower "
+          "-d, -p or -n{}",
+          timings.context(), limit, plan.context ? ", or raise --ctx" : "");
+
+  const int wanted =
+      std::max(options.check ? kCheckedContext : 0, has_routing_bounds(config) ? kRoutingRows : 0);
+  const auto context =
+      std::max(timings.context(), std::min<int64_t>(wanted, config.trained_context));
+  plan.context = plan.context.value_or(static_cast<int>(context));
+  plan.slots = timings.batch;
+
+  const int64_t cache = round_up(*plan.context, kPageTokens) + timings.extra_cache_tokens();
+  const int cache_limit = round_up(plan.cache_tokens.value_or(kMaxCacheTokens), kPageTokens);
+  require(cache <= cache_limit, "the sequences need a cache of {} tokens, and {} is {}", cache,
+          plan.cache_tokens ? "--cache-tokens" : "the limit", cache_limit);
+  plan.cache_tokens = plan.cache_tokens.value_or(static_cast<int>(cache));
+  return plan;
+}
+
+std::string percent(const Agreement& agreement) {
+  return agreement.total > 0 ? fmt::format("{:.1f}%", 100 * agreement.share()) : "-";
+}
+
+/// Returns the largest error of a layer.
+double check(Backend& backend, const Model& model, const MemoryPlan& plan, int threads) {
+  const Stopwatch watch;
+  ThreadPool pool(threads);
+  ProgressBar bar("checking", ProgressBar::Unit::kNone);
+  const std::vector<CheckedStep> steps = check_layers(backend, model, plan, pool, bar.callback());
+
+  constexpr std::string_view kRow = "{:8}{:>6}{:>11}{:>17}{:>17}{:>8}{:>14}{:>13}\n";
+  show(fmt::format(kRow, "phase", "rows", "sequences", "error (layer)", "worst row", "logits",
+                   "same experts", "same blocks"));
+  const auto describe = [](const LayerError& error) {
+    return fmt::format("{:.3f}% ({:2})", 100 * error.value, error.layer);
+  };
+  double largest = 0;
+  for (const CheckedStep& step : steps) {
+    show(fmt::format(kRow, step.phase == Phase::kPrefill ? "prefill" : "decode", step.rows,
+                     step.sequences, describe(step.error), describe(step.row_error),
+                     fmt::format("{:.3f}%", 100 * step.logits_error), percent(step.experts),
+                     percent(step.blocks)));
+    largest = std::max(largest, step.error.value);
+  }
+  require_accurate(steps);
+  show(fmt::format("check passed in {:.1f} s\n", watch.seconds()));
+  return largest;
+}
+
+/// Shows and checks the routing, and returns it as JSON keyed by the number of rows.
+nlohmann::json check_routing(Engine& engine) {
+  const std::vector<ExpertsTouched> touched = measure_routing(engine);
+  nlohmann::json by_rows = nlohmann::json::object();
+  std::string line;
+  for (const auto& [rows, experts, layer] : touched) {
+    by_rows[std::to_string(rows)] = experts;
+    line += fmt::format("{} {:.1f} at {} rows", line.empty() ? "" : ",", experts, rows);
+  }
+  if (!line.empty()) show(fmt::format("fewest experts touched in a layer:{}\n", line));
+  require_spread_routing(engine.config(), touched);
+  return by_rows;
+}
+
+std::string table_row(const Rates& rates, size_t bytes_per_token, size_t peak_bytes) {
+  const auto rate = [](const std::optional<double>& value) {
+    return value ? fmt::format("{:.1f}", *value) : "-";
+  };
+  return fmt::format("{:>8}{:>16}{:>16}{:>14}{:>14}\n", rates.depth, rate(rates.prefill),
+                     rate(rates.decode), format_bytes(bytes_per_token), format_bytes(peak_bytes));
+}
+
+nlohmann::json or_null(const std::optional<double>& value) {
+  return value ? nlohmann::json(*value) : nlohmann::json();
+}
+
+}  // namespace
+
+void bench(const BenchOptions& options) {
+  const PlannedModel planned(options.model);
+  Backend& backend = planned.backend();
+  const BenchmarkOptions timings{.prefill_tokens = options.prefill_tokens.value_or(
+                                     backend.is_host() ? kHostPrefill : kDevicePrefill),
+                                 .decode_tokens = options.decode_tokens,
+                                 .depths = options.depths,
+                                 .batch = options.batch,
+                                 .repeats = options.repeats,
+                                 .sampler = default_sampler(options.model, planned)};
+  const MemoryPlan plan = planned.plan(plan_options(options, timings, planned.config()));
+
+  const size_t free_at_start = backend.free_bytes();
+  const Stopwatch loading;
+  const Model model = planned.load(plan);
+  const double load_seconds = loading.seconds();
+  show(planned.summary(plan) + fmt::format("loaded in {:.1f} s\n", load_seconds));
+
+  nlohmann::json common = {{"device", backend.name()},
+                           {"load_s", load_seconds},
+                           {"batch", timings.batch},
+                           {"prefill_tokens", timings.prefill_tokens},
+                           {"decode_tokens", timings.decode_tokens}};
+  if (options.check) {
+    common["check_error"] = check(backend, model, plan, options.model.device.threads);
+  }
+  Engine engine(backend, model, plan, planned.path().string());
+  common["experts_touched"] = check_routing(engine);
+
+  // The table is written either way, so that a run which is cut short leaves its finished depths.
+  const auto write = options.json ? show : print;
+  write("   depth   prefill tok/s    decode tok/s   bytes/token   peak memory\n");
+  nlohmann::json report = nlohmann::json::array();
+  const auto add_depth = [&](const Rates& rates) {
+    const size_t bytes_per_token =
+        model.sizes.bytes_per_token +
+        state_bytes_per_token(model.config, plan.capacity.numerics.cache, rates.depth);
+    // The host's free memory moves with every other process.
+    const size_t peak_bytes = backend.is_host()
+                                  ? plan.total()
+                                  : free_at_start - std::min(free_at_start, backend.free_bytes());
+    write(table_row(rates, bytes_per_token, peak_bytes));
+    report.push_back(common);
+    report.back().update({{"depth", rates.depth},
+                          {"prefill_tok_s", or_null(rates.prefill)},
+                          {"decode_tok_s", or_null(rates.decode)},
+                          {"bytes_per_token", bytes_per_token},
+                          {"peak_bytes", peak_bytes}});
+  };
+  ProgressBar bar("reaching the depth", ProgressBar::Unit::kTokens);
+  run_benchmark(engine, timings, add_depth, bar.callback());
+  if (options.json) print(report.dump(2) + "\n");
+}
+
+}  // namespace godwit::cli

@@ -1,0 +1,60 @@
+// The commands and their options. Each throws an Error when it fails.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backends/devices.h"
+#include "engine/memory_plan.h"
+#include "text/text_assets.h"
+
+namespace godwit::cli {
+
+/// Which model, and how to load and run it.
+struct ModelOptions {
+  std::string model;          ///< a path or a hub name
+  std::string random_config;  ///< in place of `model`
+  std::string random_mix;
+  DeviceOptions device;
+  PlanOptions plan;
+  std::optional<WeightType> quantize;
+  std::optional<double> yarn_factor;
+};
+
+struct RunOptions {
+  ModelOptions model;
+  std::optional<std::string> prompt, prompt_file, system;
+  std::optional<int> max_tokens;
+  SamplingDefaults sampling;  ///< what is set replaces the model's
+  std::optional<uint64_t> seed;
+  bool raw = false;
+  bool no_think = false;
+};
+
+struct EvalOptions {
+  ModelOptions model;
+  std::optional<std::string> ids_file, text_file, logits_file;
+  bool json = false;
+};
+
+struct BenchOptions {
+  ModelOptions model;
+  std::optional<int> prefill_tokens;
+  int decode_tokens = 128;
+  std::vector<int> depths = {0};
+  int batch = 1;
+  int repeats = 1;
+  bool check = false;
+  bool json = false;
+};
+
+void run(const RunOptions& options);
+void eval(const EvalOptions& options);
+void bench(const BenchOptions& options);
+void inspect(const ModelOptions& options);
+void tokenize(const std::string& model);
+void pull(const std::string& model);
+
+}  // namespace godwit::cli

@@ -1,0 +1,71 @@
+#include "cli/planned_model.h"
+
+#include "cli/console.h"
+#include "core/error.h"
+#include "hub/hub.h"
+#include "models/random_checkpoint.h"
+
+namespace godwit::cli {
+
+std::filesystem::path locate_model(const std::string& model, bool refresh) {
+  HubOptions hub = HubOptions::from_environment();
+  hub.refresh = refresh;
+  hub.notify = [](std::string_view line) { show(fmt::format("{}\n", line)); };
+  ProgressBar bar("downloading", ProgressBar::Unit::kBytes, true);
+  return resolve_model(model, hub, bar.callback());
+}
+
+PlannedModel::PlannedModel(const ModelOptions& options)
+    : path_(options.model.empty() ? std::filesystem::path(options.random_config)
+                                  : locate_model(options.model)),
+      random_(options.model.empty()),
+      load_options_{.quantize = options.quantize,
+                    .yarn_factor = options.yarn_factor,
+                    .threads = options.device.threads},
+      checkpoint_(random_ ? make_random_checkpoint(read_config(path_), options.random_mix)
+                          : open_checkpoint(path_)),
+      backend_(open_backend(options.device)),
+      outline_(outline_model(*checkpoint_, *backend_, load_options_)) {}
+
+MemoryPlan PlannedModel::plan(PlanOptions options) const {
+  options.free_host_bytes = open_backend({.device = Device::kCpu, .threads = 1})->free_bytes();
+  MemoryPlan plan;
+  try {
+    plan = plan_memory(outline_, *backend_, options);
+  } catch (const Error& error) {
+    fail("{}: {}", path_.string(), error.what());
+  }
+  // A random table has no file behind it, so it takes memory even when it is not pinned.
+  const size_t host_bytes = plan.ngram_table + (backend_->is_host() ? plan.total() : 0);
+  require(!random_ || host_bytes <= options.free_host_bytes,
+          "{}: with its random n-gram table the model needs {} of host memory, and {} is free",
+          path_.string(), format_bytes(host_bytes), format_bytes(options.free_host_bytes));
+
+  if (plan.capacity.context > config().trained_context) {
+    warn(fmt::format("a context of {} is past the {} tokens that the model was trained for{}",
+                     plan.capacity.context, config().trained_context,
+                     random_ ? "" : "; --yarn may help"));
+  }
+  return plan;
+}
+
+Model PlannedModel::load(const MemoryPlan& plan) const {
+  LoadOptions options = load_options_;
+  options.pin_ngram_table = plan.pin_ngram_table;
+  ProgressBar bar("loading", ProgressBar::Unit::kBytes);
+  return load_model(*checkpoint_, *backend_, options, bar.callback());
+}
+
+std::string PlannedModel::summary(const MemoryPlan& plan) const {
+  std::string line =
+      fmt::format("{} on {}: context {}, chunk {}, {} of {}",
+                  architecture_name(config().architecture), backend_->name(), plan.capacity.context,
+                  plan.capacity.chunk, format_bytes(plan.total()), format_bytes(plan.available));
+  if (plan.ngram_table > 0) {
+    line += fmt::format(", n-gram table {} {}", format_bytes(plan.ngram_table),
+                        plan.pin_ngram_table ? "pinned" : "mapped");
+  }
+  return line + "\n";
+}
+
+}  // namespace godwit::cli

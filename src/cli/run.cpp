@@ -1,0 +1,179 @@
+#include <cstdio>
+#include <random>
+
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/interrupt.h"
+#include "cli/planned_model.h"
+#include "cli/reply_printer.h"
+#include "cli/sampling.h"
+#include "core/error.h"
+#include "core/file.h"
+#include "engine/generate.h"
+
+namespace godwit::cli {
+namespace {
+
+Chat start_chat(const RunOptions& options) {
+  Chat chat;
+  if (options.system) chat.messages.push_back({"system", *options.system});
+  if (options.no_think) chat.enable_thinking = false;
+  return chat;
+}
+
+std::string describe(const Generation& reply, const Sampler& sampler, int context) {
+  std::string line = fmt::format("prompt: {} tokens", reply.reused + reply.prefilled);
+  if (reply.reused > 0) line += fmt::format(" ({} reused)", reply.reused);
+  line += fmt::format(", {:.1f} tokens/s; reply: {} tokens",
+                      reply.prefilled / reply.prefill_seconds, reply.generated);
+  if (reply.generated > 1) {
+    line += fmt::format(", {:.1f} tokens/s", (reply.generated - 1) / reply.decode_seconds);
+  }
+  if (sampler.temperature > 0) line += fmt::format("; seed {}", sampler.seed);
+  if (reply.finish == Finish::kMaxTokens) line += "; stopped by -n";
+  if (reply.finish == Finish::kCancelled) line += "; interrupted";
+  if (reply.finish == Finish::kContextFull) {
+    line += fmt::format("; the context of {} is full, and --ctx raises it", context);
+  }
+  return "[" + line + "]\n";
+}
+
+/// A loaded model that writes replies to the console.
+class Responder {
+ public:
+  Responder(const PlannedModel& planned, const MemoryPlan& plan, const TextAssets& text,
+            const RunOptions& options)
+      : text_(text),
+        options_(options),
+        model_(planned.load(plan)),
+        engine_(planned.backend(), model_, plan, planned.path().string()),
+        sampler_(make_sampler(text.sampling, options.sampling)) {
+    sampler_.seed = options.seed ? *options.seed : std::random_device()();
+    if (is_terminal(Stream::kErr)) show_dim(planned.summary(plan));
+  }
+
+  int context() const { return engine_.capacity().context; }
+
+  ReplyDelta reply(const ChatPrompt& prompt, const InterruptGuard& guard) {
+    ReplyPrinter printer(options_.raw ? std::nullopt
+                                      : std::optional(ReasoningSplitter(prompt.opens_reasoning)));
+    ProgressBar bar("reading", ProgressBar::Unit::kTokens);
+    const Generation generation =
+        generate(engine_, 0,
+                 {.prompt = prompt.ids,
+                  .sampler = sampler_,
+                  .stop_tokens = text_.stop_ids,
+                  .max_tokens = options_.max_tokens.value_or(kMaxContext),
+                  .on_token = [&](int32_t token) { printer.push(text_.tokenizer.bytes(token)); },
+                  .on_prefill = bar.callback(),
+                  .cancelled = [&] { return guard.interrupted(); }});
+    ReplyDelta whole = printer.finish();
+    show_dim(describe(generation, sampler_, context()));
+    return whole;
+  }
+
+ private:
+  const TextAssets& text_;
+  const RunOptions& options_;
+  Model model_;
+  Engine engine_;
+  Sampler sampler_;
+};
+
+void answer(const PlannedModel& planned, const TextAssets& text, const RunOptions& options) {
+  std::string input =
+      options.prompt ? *options.prompt : read_input(options.prompt_file.value_or("-"));
+  ChatPrompt prompt;
+  if (options.raw) {
+    prompt.ids = text.tokenizer.encode(input);
+  } else {
+    Chat chat = start_chat(options);
+    chat.messages.push_back({"user", std::move(input)});
+    prompt = text.chat_template->apply(chat, text.tokenizer);
+  }
+
+  PlanOptions needs = options.model.plan;
+  try {
+    require_prompt_fits(prompt.ids.size(), longest_context(planned.config(), needs));
+  } catch (const Error& error) {
+    fail("{}: {}", options.prompt_file.value_or(planned.path().string()), error.what());
+  }
+  needs.needed_context = static_cast<int>(prompt.ids.size());
+  needs.useful_context =
+      needs.needed_context + std::min(options.max_tokens.value_or(kMaxContext), kMaxContext);
+
+  Responder responder(planned, planned.plan(needs), text, options);
+  const InterruptGuard guard;
+  responder.reply(prompt, guard);
+  if (guard.interrupted()) guard.pass_on();
+}
+
+/// A line of stdin without its ending. Nothing at the end of input, or if a signal came first.
+std::optional<std::string> read_line() {
+  std::clearerr(stdin);
+  std::string line;
+  for (int byte = std::getchar(); byte != '\n'; byte = std::getchar()) {
+    if (byte == EOF) return line.empty() || std::ferror(stdin) ? std::nullopt : std::optional(line);
+    require(line.size() < kMaxTextFileBytes, "stdin: a line is longer than the limit of {} bytes",
+            kMaxTextFileBytes);
+    line += static_cast<char>(byte);
+  }
+  if (line.ends_with('\r')) line.pop_back();
+  return line;
+}
+
+/// The next line that is not empty, or nothing when the chat is over.
+std::optional<std::string> read_turn(InterruptGuard& guard, bool interactive) {
+  while (true) {
+    if (guard.take() && !interactive) guard.pass_on();
+    if (interactive) show("\n> ");
+    std::optional<std::string> line = read_line();
+    if (line && !line->empty()) return line;
+    if (line) continue;
+    if (interactive) show("\n");
+    if (!guard.interrupted()) return std::nullopt;
+    if (interactive) show_dim("Ctrl-D leaves the chat.\n");
+  }
+}
+
+void converse(const PlannedModel& planned, const TextAssets& text, const RunOptions& options) {
+  Responder responder(planned, planned.plan(options.model.plan), text, options);
+  const bool interactive = is_terminal(Stream::kIn);
+  InterruptGuard guard;
+  if (interactive) show_dim("Ctrl-C stops a reply, and Ctrl-D leaves.\n");
+
+  Chat chat = start_chat(options);
+  while (std::optional<std::string> turn = read_turn(guard, interactive)) {
+    chat.messages.push_back({"user", std::move(*turn)});
+    ChatPrompt prompt;
+    try {
+      prompt = text.chat_template->apply(chat, text.tokenizer);
+      require_prompt_fits(prompt.ids.size(), responder.context());
+    } catch (const Error& error) {
+      if (!interactive) throw;
+      report_error(error.what());
+      chat.messages.pop_back();
+      continue;
+    }
+    auto [reasoning, content] = responder.reply(prompt, guard);
+    chat.messages.push_back({"assistant", std::move(content)});
+    if (!reasoning.empty()) chat.messages.back().reasoning_content = std::move(reasoning);
+  }
+}
+
+}  // namespace
+
+void run(const RunOptions& options) {
+  const PlannedModel planned(options.model);
+  const TextAssets text = load_text_assets(planned.path());
+  require(options.raw || text.chat_template.has_value(),
+          "{}: the model has no chat template; --raw continues a prompt without one",
+          planned.path().string());
+  if (options.prompt || options.prompt_file || options.raw) {
+    answer(planned, text, options);
+  } else {
+    converse(planned, text, options);
+  }
+}
+
+}  // namespace godwit::cli
