@@ -57,11 +57,17 @@ SamplingDefaults read_sampling(const std::string& origin, const Lookup& number,
           .frequency_penalty = read("frequency_penalty", -100, 100)};
 }
 
+// A link that leads nowhere, as an unfinished download leaves, is present and fails when read.
+bool is_present(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
 // One of a checkpoint's JSON objects. An absent file has no keys.
 class Settings {
  public:
   explicit Settings(const fs::path& path)
-      : name_(path.string()), root_(fs::exists(path) ? read_json_file(path) : Json::object()) {
+      : name_(path.string()), root_(is_present(path) ? read_json_file(path) : Json::object()) {
     require(root_.is_object(), "{}: not a JSON object", name_);
   }
 
@@ -116,7 +122,7 @@ class Settings {
 };
 
 std::optional<ChatTemplate> find_chat_template(const fs::path& folder, const Settings& config) {
-  if (const fs::path path = folder / "chat_template.jinja"; fs::exists(path)) {
+  if (const fs::path path = folder / "chat_template.jinja"; is_present(path)) {
     std::string source = read_text_file(path, kMaxTemplateBytes);
     reject_placeholder(source, path.string());
     return ChatTemplate{.origin = path.string(), .source = std::move(source)};

@@ -139,7 +139,10 @@ def byte_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     tokenizer = make_tokenizer(models.BPE(byte_vocabulary(), []), "llama-bpe")
     PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, bos_token="<|begin_of_text|>", eos_token="<|im_end|>"
+        tokenizer_object=tokenizer,
+        bos_token="<|begin_of_text|>",
+        eos_token="<|im_end|>",
+        chat_template="replaced by each test",
     ).save_pretrained(folder)
     return folder
 
@@ -176,6 +179,7 @@ def compare_templates(folder, templates):
     return compare(folder, [([QUESTION], DATA, template) for template in templates])
 
 
+@pytest.mark.filterwarnings("ignore:invalid escape sequence")
 def test_expressions(byte_model):
     templates = ["{{ [" + line + "] }}" for line in EXPRESSIONS]
     assert compare_templates(byte_model, templates) == len(templates)

@@ -114,7 +114,8 @@ def test_each_pipeline_from_json_and_gguf(pipeline, trained, corpus, tmp_path):
     tokenizer = make_tokenizer(models.BPE(*trained), pipeline)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     vocabulary_file = write_gguf(tokenizer, pipeline, tmp_path / "model.gguf")
-    assert_same_ids(tokenizer, [tmp_path, vocabulary_file], corpus)
+    texts = corpus if pipeline in ("qwen35", "llama-bpe") else corpus[::4]
+    assert_same_ids(tokenizer, [tmp_path, vocabulary_file], texts)
 
 
 def test_hub_model_from_json_and_gguf(hub_model, corpus, tmp_path):

@@ -5,7 +5,15 @@ import os
 import subprocess
 from pathlib import Path
 
-from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 
 CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|begin_of_text|>"]
 OTHER_ADDED_TOKENS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
@@ -47,7 +55,7 @@ def make_tokenizer(model, pipeline):
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(CONTROL_TOKENS)
-    tokenizer.add_tokens(OTHER_ADDED_TOKENS)
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in OTHER_ADDED_TOKENS])
     if pipeline == "llama-bpe":
         tokenizer.model.ignore_merges = True
         bos = "<|begin_of_text|>"

@@ -247,6 +247,8 @@ class ExpressionParser {
 
   void parse_arguments(Expression& call) {
     parse_items(")", [&] {
+      // `map('map', 'map', ...)` recurses once for each.
+      require(call.operands.size() <= kMaxNesting, "a call has over {} arguments", kMaxNesting);
       if (!at("=", 1)) return attach(call, parse_expression());
       const std::string& name = expect_name();
       expect("=");
