@@ -72,8 +72,9 @@ class User:
     def error(self, model=NAME, env=None, **options):
         process = self.start(model, env, **options)
         out, err = process.communicate(timeout=60)
-        assert (process.returncode, out, len(err.splitlines())) == (1, "", 1), err
-        return err
+        lines = [line for line in err.splitlines() if not line.startswith("downloading ")]
+        assert (process.returncode, out, len(lines)) == (1, "", 1), err
+        return lines[0]
 
     def blob(self, path, suffix=""):
         return self.repository / "blobs" / (self.hub.etag(path) + suffix)
@@ -238,7 +239,7 @@ def test_waits_for_the_lock_of_huggingface_hub(user, hub, official):
     lock.parent.mkdir(parents=True)
     with official.utils.WeakFileLock(lock):
         process = user.start()
-        assert "waiting for another process" in process.stderr.readline()
+        assert any("waiting for another process" in line for line in process.stderr)
         user.blob(SHARDS[0]).write_bytes(NEEDED[SHARDS[0]])
     assert tree(Path(process.communicate(timeout=60)[0].strip())) == NEEDED
     assert SHARDS[0] not in hub.downloads()
