@@ -1,12 +1,8 @@
-// Takes any bytes as a chat template. Run it with -timeout=2 to find work that escapes the limits.
+// Takes any bytes as a chat template. Run it with a -timeout to find work that escapes the limits.
+#include "../tests/formats/exercise.h"
 #include "../tests/text/exercise.h"
-#include "core/error.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  try {
-    godwit::render_briefly({reinterpret_cast<const char*>(data), size});
-  } catch (const godwit::Error&) {
-    return 0;
-  }
+  godwit::succeeds([&] { godwit::render_briefly({reinterpret_cast<const char*>(data), size}); });
   return 0;
 }

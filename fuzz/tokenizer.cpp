@@ -1,8 +1,8 @@
 // Takes any bytes as a text, which must survive encoding, and as a tokenizer.json or a GGUF.
 #include <cstdlib>
 
+#include "../tests/formats/exercise.h"
 #include "../tests/text/exercise.h"
-#include "core/error.h"
 #include "formats/gguf.h"
 #include "text/nfc.h"
 
@@ -21,12 +21,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::string normalized = to_nfc(input);
   if (to_nfc(normalized) != normalized) std::abort();
 
-  try {
+  succeeds([&] {
     const Tokenizer loaded(input.starts_with("GGUF") ? read_gguf_tokenizer(Gguf(file))
                                                      : parse_tokenizer_json(input, file.name));
     decode(loaded, loaded.encode(input));
-  } catch (const Error&) {
-    return 0;
-  }
+  });
   return 0;
 }

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "core/error.h"
+#include "core/numeric.h"
 #include "text/tokenizer_spec.h"
 #include "text/utf8.h"
 
@@ -35,13 +36,24 @@ std::optional<std::string> spelled_bytes(std::string_view spelling) {
   return bytes;
 }
 
-uint64_t pair_key(int32_t left, int32_t right) {
-  return static_cast<uint64_t>(left) << 32 | static_cast<uint32_t>(right);
+uint64_t hash_of(std::string_view bytes) { return std::hash<std::string_view>()(bytes); }
+
+uint64_t hash_of(int32_t left, int32_t right) {
+  return hash64(0, static_cast<uint64_t>(left) << 32 | static_cast<uint32_t>(right));
 }
 
 }  // namespace
 
-Bpe::Bpe(const TokenizerSpec& spec) : tokens_(spec.vocabulary), ignore_merges_(spec.ignore_merges) {
+Bpe::Bpe(const TokenizerSpec& spec)
+    : tokens_(spec.vocabulary),
+      ids_(spec.vocabulary.size()),
+      ranks_(spec.merges.size()),
+      ignore_merges_(spec.ignore_merges) {
+  read_vocabulary(spec);
+  read_merges(spec);
+}
+
+void Bpe::read_vocabulary(const TokenizerSpec& spec) {
   for (const AddedToken& token : spec.added) {
     tokens_.resize(std::max(tokens_.size(), static_cast<size_t>(token.id) + 1));
     tokens_[token.id] = token.text;
@@ -50,20 +62,22 @@ Bpe::Bpe(const TokenizerSpec& spec) : tokens_(spec.vocabulary), ignore_merges_(s
   for (const AddedToken& token : spec.added) is_added[token.id] = true;
 
   // An added token may also be an ordinary one, such as a run of spaces that merges lead to.
-  ids_.reserve(spec.vocabulary.size());
   for (int32_t id = 0; id < std::ssize(spec.vocabulary); ++id) {
     std::optional<std::string> bytes = spelled_bytes(spec.vocabulary[id]);
     if (!bytes || bytes->empty() || (is_added[id] && *bytes != tokens_[id])) continue;
     tokens_[id] = std::move(*bytes);
-    ids_.insert_or_assign(tokens_[id], id);
+    ids_.insert(
+        hash_of(tokens_[id]), [&](int32_t other) { return tokens_[other] == tokens_[id]; }, id);
   }
-  require(!ids_.empty(), "{}: the vocabulary is empty", spec.origin);
   for (size_t byte = 0; byte < byte_ids_.size(); ++byte) {
     byte_ids_[byte] = find(std::string(1, static_cast<char>(byte)));
   }
+  require(*std::max_element(byte_ids_.begin(), byte_ids_.end()) != kNone,
+          "{}: the vocabulary has no single bytes", spec.origin);
+}
 
+void Bpe::read_merges(const TokenizerSpec& spec) {
   merges_.reserve(spec.merges.size());
-  ranks_.reserve(spec.merges.size());
   for (const auto& [left_spelling, right_spelling] : spec.merges) {
     const std::string left = spelled_bytes(left_spelling).value_or("");
     const std::string right = spelled_bytes(right_spelling).value_or("");
@@ -71,22 +85,28 @@ Bpe::Bpe(const TokenizerSpec& spec) : tokens_(spec.vocabulary), ignore_merges_(s
     require(merge.left != kNone && merge.right != kNone && merge.result != kNone,
             "{}: the merge '{:.80} {:.80}' needs a token that is not in the vocabulary",
             spec.origin, left_spelling, right_spelling);
-    ranks_[pair_key(merge.left, merge.right)] = static_cast<int32_t>(merges_.size());
+    ranks_.insert(
+        hash_of(merge.left, merge.right),
+        [&](int32_t rank) { return merges_[rank].joins(merge.left, merge.right); },
+        static_cast<int32_t>(merges_.size()));
     merges_.push_back(merge);
   }
 }
 
 int32_t Bpe::find(std::string_view bytes) const {
-  const auto found = ids_.find(bytes);
-  return found == ids_.end() ? kNone : found->second;
+  return ids_.find(hash_of(bytes), [&](int32_t id) { return tokens_[id] == bytes; });
+}
+
+int32_t Bpe::find_rank(int32_t left, int32_t right) const {
+  return ranks_.find(hash_of(left, right),
+                     [&](int32_t rank) { return merges_[rank].joins(left, right); });
 }
 
 void Bpe::Encoder::propose(int32_t left) {
   if (left == kNone || symbols_[left].next == kNone) return;
-  const auto found =
-      bpe_->ranks_.find(pair_key(symbols_[left].id, symbols_[symbols_[left].next].id));
-  if (found == bpe_->ranks_.end()) return;
-  heap_.push_back({.rank = found->second, .left = left});
+  const int32_t rank = bpe_->find_rank(symbols_[left].id, symbols_[symbols_[left].next].id);
+  if (rank == kNone) return;
+  heap_.push_back({.rank = rank, .left = left});
   std::push_heap(heap_.begin(), heap_.end(), std::greater<>());
 }
 
@@ -112,8 +132,7 @@ void Bpe::Encoder::encode(std::string_view word, std::vector<int32_t>& ids) {
     heap_.pop_back();
     const Merge& merge = bpe_->merges_[best.rank];
     Symbol& left = symbols_[best.left];
-    const bool stale =
-        left.id != merge.left || left.next == kNone || symbols_[left.next].id != merge.right;
+    const bool stale = left.next == kNone || !merge.joins(left.id, symbols_[left.next].id);
     if (stale) continue;
 
     Symbol& right = symbols_[left.next];

@@ -4,8 +4,9 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
+
+#include "text/hash_index.h"
 
 namespace godwit {
 
@@ -15,9 +16,6 @@ struct TokenizerSpec;
 class Bpe {
  public:
   explicit Bpe(const TokenizerSpec& spec);
-  Bpe(const Bpe&) = delete;  // ids_ points into tokens_
-  Bpe& operator=(const Bpe&) = delete;
-  ~Bpe() = default;
 
   /// The bytes of each token, by id, added tokens included.
   const std::vector<std::string>& tokens() const { return tokens_; }
@@ -50,21 +48,27 @@ class Bpe {
   };
 
  private:
-  static constexpr int32_t kNone = -1;
+  static constexpr int32_t kNone = HashIndex::kNone;
 
   struct Merge {
     int32_t left;
     int32_t right;
     int32_t result;
+
+    bool joins(int32_t first, int32_t second) const { return left == first && right == second; }
   };
 
+  void read_vocabulary(const TokenizerSpec& spec);
+  void read_merges(const TokenizerSpec& spec);
+
   int32_t find(std::string_view bytes) const;
+  int32_t find_rank(int32_t left, int32_t right) const;
 
   std::vector<std::string> tokens_;
-  std::unordered_map<std::string_view, int32_t> ids_;  // without the added tokens
+  HashIndex ids_;  // into tokens_, without those that are only added
   std::array<int32_t, 256> byte_ids_{};
-  std::vector<Merge> merges_;                    // by rank
-  std::unordered_map<uint64_t, int32_t> ranks_;  // by pair of ids
+  std::vector<Merge> merges_;  // by rank
+  HashIndex ranks_;            // into merges_
   bool ignore_merges_;
 };
 

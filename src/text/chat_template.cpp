@@ -16,15 +16,14 @@ using jinja::Dict;
 using jinja::Text;
 using jinja::Value;
 
-// Real templates need under a hundredth of this, and a larger chat is allowed more.
-jinja::Limits limits_for(const Chat& chat) {
+// The limits grow with this, so that no chat is too long for an ordinary template.
+int64_t size_of(const Chat& chat) {
   size_t bytes = chat.extra_json.size();
   for (const ChatMessage& message : chat.messages) {
-    bytes += message.content.size() + message.extra_json.size() + 64;
+    bytes += message.role.size() + message.content.size() + message.extra_json.size() + 64;
     if (message.reasoning_content) bytes += message.reasoning_content->size();
   }
-  const auto size = static_cast<int64_t>(bytes);
-  return {.steps = 20'000'000 + 4 * size, .memory = (int64_t{64} << 20) + 64 * size};
+  return static_cast<int64_t>(bytes);
 }
 
 void merge_json(Dict& fields, const std::string& json) {
@@ -78,7 +77,8 @@ std::vector<ByteRange> user_ranges(const Text& text) {
 ChatPrompt ChatTemplate::apply(const Chat& chat, const Tokenizer& tokenizer) const {
   require(source.size() <= kMaxTemplateBytes, "{}: larger than the limit of {} bytes", origin,
           kMaxTemplateBytes);
-  const jinja::Budget budget(limits_for(chat));
+  const int64_t size = size_of(chat);
+  const jinja::Budget budget({.steps = 20'000'000 + 4 * size, .memory = 64 * ((1 << 20) + size)});
   Dict variables = variables_of(chat);
   for (const auto& [name, spelling] : special_tokens) {
     if (variables.find(name) == nullptr) variables.set(name, Text(spelling, Author::kTemplate));
@@ -89,6 +89,9 @@ ChatPrompt ChatTemplate::apply(const Chat& chat, const Tokenizer& tokenizer) con
   } catch (const Error& error) {
     fail("{}: {}", origin, error.what());
   }
+  const int64_t max_output = (1 << 20) + 8 * size;
+  require(std::ssize(text) <= max_output, "{}: the template writes over {} bytes", origin,
+          max_output);
 
   const std::vector<ByteRange> ranges = user_ranges(text);
   const size_t user_end = ranges.empty() ? 0 : ranges.back().end;

@@ -37,6 +37,95 @@ int32_t token_id(const Json& id) {
   fail("token id {:.40} is not a whole number below {}", id.dump(), kMaxVocabulary);
 }
 
+// Receives the parser's events and builds the document, except for the model's two large tables,
+// which go into flat arrays several times faster.
+class DocumentBuilder {
+ public:
+  Json root;
+  std::vector<std::pair<std::string, int32_t>> vocabulary;
+  std::vector<std::pair<std::string, std::string>> merges;
+
+  bool null() { return add(nullptr); }
+  bool boolean(bool value) { return add(value); }
+  bool number_integer(int64_t value) { return add(value); }
+  bool number_unsigned(uint64_t value) { return add(value); }
+  bool number_float(double value, const std::string& /*spelling*/) { return add(value); }
+  static bool binary(const Json::binary_t& /*never in text*/) { return false; }
+
+  bool key(const std::string& name) {
+    key_ = name;
+    return true;
+  }
+
+  bool string(const std::string& value) {
+    if (place_ == Place::kMerges) {
+      merges.push_back(split_merge(value));
+    } else if (place_ == Place::kPair) {
+      auto& [left, right] = merges.back();
+      require(right.empty(), "a merge is not two tokens");
+      (left.empty() ? left : right) = value;
+    } else {
+      add(value);
+    }
+    return true;
+  }
+
+  bool start_object(size_t /*size*/) {
+    return open(Json::value_t::object, "vocab", Place::kVocabulary);
+  }
+  bool start_array(size_t /*size*/) {
+    if (place_ != Place::kMerges) return open(Json::value_t::array, "merges", Place::kMerges);
+    merges.emplace_back();
+    place_ = Place::kPair;
+    return true;
+  }
+  bool end_object() { return end_array(); }
+  bool end_array() {
+    if (place_ == Place::kDocument) open_.pop_back();
+    place_ = place_ == Place::kPair ? Place::kMerges : Place::kDocument;
+    return true;
+  }
+
+  static bool parse_error(size_t at, const std::string& /*token*/,
+                          const std::exception& /*cause*/) {
+    fail("invalid JSON at byte {}", at);
+  }
+
+ private:
+  enum class Place { kDocument, kVocabulary, kMerges, kPair };
+
+  bool add(Json value) {
+    if (place_ == Place::kVocabulary) {
+      vocabulary.emplace_back(key_, token_id(value));
+    } else {
+      next_slot() = std::move(value);
+    }
+    return true;
+  }
+
+  Json& next_slot() {
+    require(place_ == Place::kDocument, "the vocabulary or the merges hold a misplaced value");
+    if (open_.empty()) return root;
+    return open_.back()->is_array() ? open_.back()->emplace_back() : (*open_.back())[key_];
+  }
+
+  // Opens a container, which is `table` if the model calls it `table_key`.
+  bool open(Json::value_t type, std::string_view table_key, Place table) {
+    require(open_.size() < kMaxJsonDepth, "JSON nested deeper than {}", kMaxJsonDepth);
+    Json& container = next_slot() = type;
+    if (open_.size() == 2 && open_.back() == &member(root, "model") && key_ == table_key) {
+      place_ = table;
+    } else {
+      open_.push_back(&container);
+    }
+    return true;
+  }
+
+  std::vector<Json*> open_;
+  std::string key_;
+  Place place_ = Place::kDocument;
+};
+
 // The steps of one stage, with any Sequence (whose list is called `list_key`) flattened.
 std::vector<const Json*> steps_of(const Json& stage, const char* list_key) {
   if (stage.is_null()) return {};
@@ -61,31 +150,28 @@ void require_plain_bpe(const Json& model) {
   }
 }
 
-void read_model(const Json& model, TokenizerSpec& spec) {
-  const Json& vocabulary = member(model, "vocab");
-  require(vocabulary.is_object(), "'vocab' is not an object");
-  // Added tokens may leave gaps, but a stray id must not size the table.
-  const size_t id_limit = 2 * vocabulary.size() + (1 << 16);
-  for (const auto& [token, value] : vocabulary.get_ref<const Json::object_t&>()) {
-    const auto id = static_cast<size_t>(token_id(value));
-    require(id < id_limit, "token id {} is far above the {} tokens", id, vocabulary.size());
-    spec.vocabulary.resize(std::max(spec.vocabulary.size(), id + 1));
+// Ids may leave gaps, but a stray one must not size the table.
+void require_near(int32_t id, size_t count) {
+  require(static_cast<size_t>(id) < count + (1 << 16), "token id {} is far above the {} tokens", id,
+          count);
+}
+
+void read_model(DocumentBuilder& document, TokenizerSpec& spec) {
+  const Json& model = member(document.root, "model");
+  require(member(model, "vocab").is_object() && member(model, "merges").is_array(),
+          "the model lacks its 'vocab' object or its 'merges' list");
+  const size_t count = document.vocabulary.size();
+  for (auto& [token, id] : document.vocabulary) {
+    require_near(id, count);
+    spec.vocabulary.resize(std::max(spec.vocabulary.size(), static_cast<size_t>(id) + 1));
     require(spec.vocabulary[id].empty(), "two tokens have the id {}", id);
-    spec.vocabulary[id] = token;
+    spec.vocabulary[id] = std::move(token);
   }
-  for (const Json& merge : array_member(model, "merges")) {
-    if (merge.is_string()) {
-      spec.merges.push_back(split_merge(merge.get_ref<const std::string&>()));
-    } else {
-      require(merge.is_array() && merge.size() == 2, "a merge is not two tokens");
-      spec.merges.emplace_back(merge[0].get<std::string>(), merge[1].get<std::string>());
-    }
-  }
+  spec.merges = std::move(document.merges);
   spec.ignore_merges = flag(model, "ignore_merges");
 }
 
 void read_added_tokens(const Json& tokens, TokenizerSpec& spec) {
-  const size_t id_limit = spec.vocabulary.size() + tokens.size() + (1 << 16);
   for (const Json& entry : tokens) {
     const AddedToken& token = spec.added.emplace_back(AddedToken{
         .id = token_id(entry.at("id")),
@@ -93,8 +179,7 @@ void read_added_tokens(const Json& tokens, TokenizerSpec& spec) {
         .control = flag(entry, "special"),
         .normalized = flag(entry, "normalized"),
     });
-    require(static_cast<size_t>(token.id) < id_limit, "token id {} is far above the vocabulary",
-            token.id);
+    require_near(token.id, spec.vocabulary.size() + tokens.size());
     for (const char* option : {"single_word", "lstrip", "rstrip"}) {
       require(!flag(entry, option), "added token '{:.80}': {} is not supported", token.text,
               option);
@@ -166,15 +251,17 @@ void require_byte_level_decoder(const Json& decoder) {
 
 TokenizerSpec parse_tokenizer_json(std::string_view text, const std::string& origin) {
   reject_placeholder(text, origin);
-  const Json root = parse_json(text, origin);
   TokenizerSpec spec{.origin = origin};
   try {
+    DocumentBuilder document;
+    Json::sax_parse(text, &document);
+    const Json& root = document.root;
     require_plain_bpe(member(root, "model"));
     spec.nfc = read_normalizer(member(root, "normalizer"));
     spec.split = read_pre_tokenizer(member(root, "pre_tokenizer"));
     read_post_processor(member(root, "post_processor"), spec);
     require_byte_level_decoder(member(root, "decoder"));
-    read_model(root["model"], spec);
+    read_model(document, spec);
     read_added_tokens(array_member(root, "added_tokens"), spec);
   } catch (const Json::exception& error) {
     const std::string_view what = error.what();

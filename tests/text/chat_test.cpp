@@ -92,6 +92,7 @@ TEST(ChatTemplate, ErrorsNameTheFileAndLine) {
   EXPECT_ERROR(
       prompt_of("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"),
       "t.jinja: line 1: the template runs for over 20000000 steps");
+  EXPECT_ERROR(prompt_of("{{ ' ' * 1000 * 2000 }}"), "t.jinja: the template writes over 1048576");
   EXPECT_ERROR(prompt_of(std::string(kMaxTemplateBytes + 1, 'a')), "t.jinja: larger than");
 }
 

@@ -118,6 +118,10 @@ TEST(TokenizerJson, RefusesByName) {
       {"\"all\": 5", "\"all\": -5", "token id -5 is not"},
       {"\"all\": 5", "\"all\": 4", "two tokens have the id 4"},
       {"\"al l\"", "\"l l\"", "the merge 'l l' needs a token"},
+      {"\"al l\"", R"(["a", "l", "l"])", "a merge is not two tokens"},
+      {"\"al l\"", R"([["al"], "l"])", "the vocabulary or the merges hold a misplaced value"},
+      {"\"merges\"", "\"rules\"", "the model lacks its"},
+      {"[6]", std::string(1000, '['), "JSON nested deeper than 128"},
       {"[6]", "[60]", "token 60, which frames every text, is not"},
       {"\"content\"", "\"text\"", "malformed tokenizer: key 'content' not found"},
   };
