@@ -20,12 +20,18 @@ namespace format {
 template <class F>
 GODWIT_HOST_DEVICE constexpr float uniform_rms() {
   switch (F::kType) {
-    case WeightType::kQ8_0: return 73.9f;
-    case WeightType::kQ4_0: return 4.64f;
-    case WeightType::kQ4_K: return 258;
-    case WeightType::kQ5_K: return 527;
-    case WeightType::kQ6_K: return 1366;
-    default: return 67.4f;
+    case WeightType::kQ8_0:
+      return 73.9f;
+    case WeightType::kQ4_0:
+      return 4.64f;
+    case WeightType::kQ4_K:
+      return 258;
+    case WeightType::kQ5_K:
+      return 527;
+    case WeightType::kQ6_K:
+      return 1366;
+    default:
+      return 67.4f;
   }
 }
 

@@ -52,8 +52,10 @@ struct Queries {
       present[half] = wanted == query;
       row[half] = work.row + query / op.group();
       head[half] = work.cache_head * op.group() + query % op.group();
-      visible[half] = min(work.end_key, op.selection.visible_count(op.table.rows[row[half]].position));
-      const auto* pairs = reinterpret_cast<const uint32_t*>(op.q.row<BFloat16>(row[half]) + head[half] * kDim);
+      visible[half] =
+          min(work.end_key, op.selection.visible_count(op.table.rows[row[half]].position));
+      const auto* pairs =
+          reinterpret_cast<const uint32_t*>(op.q.row<BFloat16>(row[half]) + head[half] * kDim);
 #pragma unroll
       for (int i = 0; i < kDim / 8; ++i) {
         q[i / 2][i % 2 * 2 + half] = bf16_to_f16(pairs[4 * i + lane_in_group()]);
@@ -64,7 +66,8 @@ struct Queries {
   __device__ void attend(const KeyStage<kDim>& stage, int first_key) {
     Square parts[2] = {};  // two chains of dependent products
 #pragma unroll
-    for (int d = 0; d < kDim / 16; ++d) parts[d % 2].add_f16(q[d], stage.keys.transposed_as_b(0, 16 * d));
+    for (int d = 0; d < kDim / 16; ++d)
+      parts[d % 2].add_f16(q[d], stage.keys.transposed_as_b(0, 16 * d));
 
     Square& weights = parts[0];
     const float scale = 1.44269504f * rsqrtf(kDim);
@@ -75,7 +78,8 @@ struct Queries {
       float top = largest[half];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float dot = parts[0].half[i / 2][2 * half + i % 2] + parts[1].half[i / 2][2 * half + i % 2];
+        const float dot =
+            parts[0].half[i / 2][2 * half + i % 2] + parts[1].half[i / 2][2 * half + i % 2];
         scores[i] = first_key + i / 2 * 8 + sum_col(i) < visible[half] ? dot * scale : -INFINITY;
         top = fmaxf(top, scores[i]);
       }
@@ -85,7 +89,8 @@ struct Queries {
       largest[half] = top;
       total[half] *= rescale[half];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) total[half] += weights.half[i / 2][2 * half + i % 2] = exp2f(scores[i] - top);
+      for (int i = 0; i < 4; ++i)
+        total[half] += weights.half[i / 2][2 * half + i % 2] = exp2f(scores[i] - top);
     }
     if (__any_sync(kAllLanes, rescale[0] != 1 || rescale[1] != 1)) {
 #pragma unroll
@@ -143,7 +148,7 @@ __device__ Queries<kDim> stream_keys(const Attention& op, const Work& work) {
   };
   const auto request = [&](KeyStage<kDim>& stage, int first, int64_t located) {
     constexpr int kPieces = kDim / 8;
-#pragma unroll
+#pragma unroll 4
     for (int base = 0; base < kTileKeys * kPieces; base += kWarps * kWarp) {
       const int i = base + threadIdx.x;
       if (first >= work.end_key || i >= kTileKeys * kPieces) break;
@@ -151,7 +156,8 @@ __device__ Queries<kDim> stream_keys(const Attention& op, const Work& work) {
       const int64_t offset = __shfl_sync(kAllLanes, located, key) + col;
       const bool valid = first + key < work.end_key;
       copy_async(&stage.keys.at[key][col], static_cast<const Half*>(op.keys.data) + offset, valid);
-      copy_async(&stage.values.at[key][col], static_cast<const Half*>(op.values.data) + offset, valid);
+      copy_async(&stage.values.at[key][col], static_cast<const Half*>(op.values.data) + offset,
+                 valid);
     }
     commit_copies();
   };
@@ -172,14 +178,16 @@ __device__ Queries<kDim> stream_keys(const Attention& op, const Work& work) {
 }
 
 template <int kDim>
-__global__ void __launch_bounds__(kCausalWarps* kWarp) attend_causal(Attention op, int dense_positions) {
+__global__ void __launch_bounds__(kCausalWarps* kWarp)
+    attend_causal(Attention op, int dense_positions) {
   const Run run = op.table.runs[blockIdx.z];
   const int queries = min(run.rows, dense_positions - run.position) * op.group();
   const int first = (gridDim.x - 1 - blockIdx.x) * kCausalWarps * 16;  // the longest go first
   const int end = min(first + kCausalWarps * 16, queries);
   await_inputs();
   if (first >= end) return;
-  const Work work{run.first_row, int(blockIdx.y), first, end, 0, run.position + (end - 1) / op.group() + 1};
+  const Work work{
+      run.first_row, int(blockIdx.y), first, end, 0, run.position + (end - 1) / op.group() + 1};
   stream_keys<kDim, kCausalWarps>(op, work).store(op);
 }
 
@@ -188,8 +196,9 @@ __device__ Work one_row(const Attention& op) {
   const int row = blockIdx.x;
   const int tiles = ceil_div(op.group(), 16);
   const int first = blockIdx.y % tiles * 16;
-  return {row, int(blockIdx.y) / tiles, first, min(first + 16, op.group()), 0,
-          op.selection.visible_count(op.table.rows[row].position)};
+  return {row,   int(blockIdx.y) / tiles,
+          first, min(first + 16, op.group()),
+          0,     op.selection.visible_count(op.table.rows[row].position)};
 }
 
 template <int kDim>
@@ -218,7 +227,8 @@ __global__ void __launch_bounds__(kWarp) attend_split(Attention op, Splits split
   queries.finish([&](int half, int col, float2 value) {
     const int index = (work.row * op.heads() + queries.head[half]) * splits.log_totals.cols + split;
     *reinterpret_cast<float2*>(splits.outputs.row<float>(index) + col) = value;
-    if (col == 0) splits.log_totals.row<float>(0)[index] = queries.largest[half] + log2f(queries.total[half]);
+    if (col == 0)
+      splits.log_totals.row<float>(0)[index] = queries.largest[half] + log2f(queries.total[half]);
   });
 }
 
@@ -241,7 +251,8 @@ __global__ void merge_splits(Attention op, Splits splits) {
 #pragma unroll
   for (int i = 0; i < kMaxSplits / kWarps; ++i) {
     const int split = i * kWarps + warp_id();
-    values[i] = split < count ? splits.outputs.row<float>(query * splits.log_totals.cols + split)[col] : 0;
+    values[i] =
+        split < count ? splits.outputs.row<float>(query * splits.log_totals.cols + split)[col] : 0;
   }
   float largest = -INFINITY;
 #pragma unroll
@@ -273,24 +284,31 @@ void attend(const Attention& op, Launcher& launcher) {
   const int head_tiles = op.keys.heads * ceil_div(op.group(), 16);
   // No row sees more tokens than this, and rows at lower positions see all of theirs.
   const int dense_positions =
-      selection.blocks ? std::min(table.max_context, (selection.blocks.cols + 1) * selection.block_tokens - 1)
-                       : table.max_context;
+      selection.blocks
+          ? std::min(table.max_context, (selection.blocks.cols + 1) * selection.block_tokens - 1)
+          : table.max_context;
 
   if (table.phase == Phase::kDecode) {
     const int capacity = std::min(kMaxSplits, ceil_div(dense_positions, kMinSplitKeys));
     const int queries = table.row_count * op.heads();
     const Splits splits{workspace_tensor(launcher, DType::kF32, queries * capacity, kDim),
                         workspace_tensor(launcher, DType::kF32, queries, capacity)};
-    launcher.launch(attend_split<kDim>, {blocks(table.row_count, head_tiles, capacity), kWarp, kSharedBytes}, op, splits);
-    launcher.launch(merge_splits, {blocks(table.row_count, op.heads(), kDim / kWarp), kMergeThreads}, op, splits);
+    launcher.launch(attend_split<kDim>,
+                    {blocks(table.row_count, head_tiles, capacity), kWarp, kSharedBytes}, op,
+                    splits);
+    launcher.launch(merge_splits,
+                    {blocks(table.row_count, op.heads(), kDim / kWarp), kMergeThreads}, op, splits);
     return;
   }
-  const int query_tiles = ceil_div(std::min(longest_run(table), dense_positions) * op.group(), kCausalWarps * 16);
-  launcher.launch(attend_causal<kDim>,
-                  {blocks(query_tiles, op.keys.heads, table.run_count), kCausalWarps * kWarp, kSharedBytes},
-                  op, dense_positions);
+  const int query_tiles =
+      ceil_div(std::min(longest_run(table), dense_positions) * op.group(), kCausalWarps * 16);
+  launcher.launch(
+      attend_causal<kDim>,
+      {blocks(query_tiles, op.keys.heads, table.run_count), kCausalWarps * kWarp, kSharedBytes}, op,
+      dense_positions);
   if (dense_positions < table.max_context) {
-    launcher.launch(attend_sparse<kDim>, {blocks(table.row_count, head_tiles), kWarp, kSharedBytes}, op);
+    launcher.launch(attend_sparse<kDim>, {blocks(table.row_count, head_tiles), kWarp, kSharedBytes},
+                    op);
   }
 }
 
@@ -298,10 +316,14 @@ void attend(const Attention& op, Launcher& launcher) {
 
 void run(const Attention& op, Launcher& launcher) {
   switch (op.q.type == DType::kBF16 && op.keys.type == DType::kF16 ? op.keys.dim : 0) {
-    case 64: return attend<64>(op, launcher);
-    case 128: return attend<128>(op, launcher);
-    case 256: return attend<256>(op, launcher);
-    default: return attention_f32(op, launcher);
+    case 64:
+      return attend<64>(op, launcher);
+    case 128:
+      return attend<128>(op, launcher);
+    case 256:
+      return attend<256>(op, launcher);
+    default:
+      return attention_f32(op, launcher);
   }
 }
 

@@ -15,7 +15,8 @@ __global__ void conv(Conv op) {
   const bool usual = op.taps == kUsualTaps && op.x.cols % 4 == 0;
   Quad taps[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) taps[i] = usual ? load_quad(op.kernel + (col + i) * kUsualTaps) : Quad{};
+  for (int i = 0; i < 4; ++i)
+    taps[i] = usual ? load_quad(op.kernel + (col + i) * kUsualTaps) : Quad{};
 
   const int first = blockIdx.x * kRowsPerBlock;
   for (int row = first; row < min(first + kRowsPerBlock, op.x.rows); ++row) {
@@ -65,7 +66,9 @@ void remember(const RowTable& table, const Tensor& x, const History& history, La
 
 void run(const Conv& op, Launcher& launcher) {
   launcher.launch(
-      conv, {blocks(ceil_div(op.x.rows, kRowsPerBlock), ceil_div(op.x.cols, 4 * kThreads)), kThreads}, op);
+      conv,
+      {blocks(ceil_div(op.x.rows, kRowsPerBlock), ceil_div(op.x.cols, 4 * kThreads)), kThreads},
+      op);
   remember(op.table, op.x, op.history, launcher);
 }
 

@@ -17,7 +17,8 @@ constexpr int kGatherThreads = 8;  // they wait on page faults more than they co
 Buffer checked_buffer(cudaError_t status, void* memory, cudaError_t (*release)(void*), size_t bytes,
                       const char* where) {
   if (status != cudaSuccess) {
-    check(status, fmt::format("allocating {:.2f} GB {}", static_cast<double>(bytes) / 1e9, where).c_str());
+    check(status,
+          fmt::format("allocating {:.2f} GB {}", static_cast<double>(bytes) / 1e9, where).c_str());
   }
   return {static_cast<std::byte*>(memory), release};
 }
@@ -56,7 +57,8 @@ class CudaBackend final : public Backend {
 
   // bf16 has float32's range, so no activation overflows. The cache wants f16's finer steps.
   Numerics numerics(Precision precision) const override {
-    return precision == Precision::kFast ? Numerics{precision, DType::kBF16, DType::kF16} : Numerics{};
+    return precision == Precision::kFast ? Numerics{precision, DType::kBF16, DType::kF16}
+                                         : Numerics{};
   }
 
   Buffer allocate(size_t bytes) override {
@@ -77,7 +79,8 @@ class CudaBackend final : public Backend {
   }
 
   void download(void* to, const void* from, size_t bytes) override {
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue_.stream), "copying from the GPU");
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue_.stream),
+          "copying from the GPU");
     wait();
   }
 
@@ -104,11 +107,14 @@ class CudaBackend final : public Backend {
     });
   }
 
-  size_t workspace_bytes(std::span<const Op> ops) const override { return measure(ops).workspace().peak(); }
+  size_t workspace_bytes(std::span<const Op> ops) const override {
+    return measure(ops).workspace().peak();
+  }
 
   std::unique_ptr<Executable> compile(std::span<const Op> ops, void* workspace) override {
     const size_t pinned_bytes = measure(ops).pinned().peak();
-    return make_executable(ops, queue_, workspace, pinned_bytes > 0 ? allocate_pinned(pinned_bytes) : nullptr);
+    return make_executable(ops, queue_, workspace,
+                           pinned_bytes > 0 ? allocate_pinned(pinned_bytes) : nullptr);
   }
 
  private:
@@ -151,7 +157,8 @@ class CudaBackend final : public Backend {
 
 std::optional<std::string> why_unusable() {
   int driver = 0;
-  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return "there is no NVIDIA driver";
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)
+    return "there is no NVIDIA driver";
   int major = 0;
   const cudaError_t status = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0);
   if (status != cudaSuccess) return cudaGetErrorString(status);

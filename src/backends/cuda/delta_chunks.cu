@@ -39,7 +39,8 @@ struct alignas(16) ChunkPlan {
 
 /// Each run may end in a short chunk, so its plans start one later than its first row implies.
 __device__ int64_t plan_index(const GatedDelta& op, int run, int chunk, int head) {
-  return (int64_t{op.table.runs[run].first_row} / kChunk + run + chunk) * op.heads.value_heads + head;
+  return (int64_t{op.table.runs[run].first_row} / kChunk + run + chunk) * op.heads.value_heads +
+         head;
 }
 
 /// Copies `kCols` columns of a chunk's tokens, with zeros past the end of the run.
@@ -123,7 +124,8 @@ __global__ void __launch_bounds__(kThreads) plan_chunks(GatedDelta op, ChunkPlan
 
   float running = 0;
   for (int i = 0; i <= token; ++i) running += shared.log_decay[i];
-  const float squares = sum_of_squares((first_half ? shared.q : shared.k).at[token]) + GatedDelta::kEpsilon;
+  const float squares =
+      sum_of_squares((first_half ? shared.q : shared.k).at[token]) + GatedDelta::kEpsilon;
   __syncthreads();
   if (first_half) {
     shared.log_decay[token] = running;
@@ -200,7 +202,8 @@ __global__ void __launch_bounds__(kThreads) scan_chunks(GatedDelta op, const Chu
     request_columns<kDeltaDim, kThreads>(stage.k, 0, op, run, chunk, op.heads.key_column(head));
     request_columns<16, kWarp>(shared.values, warp_id() * 16, op, run, chunk,
                                op.heads.value_column(head) + first_col);
-    const auto* plan = reinterpret_cast<const uint4*>(first_plan + int64_t{chunk} * op.heads.value_heads);
+    const auto* plan =
+        reinterpret_cast<const uint4*>(first_plan + int64_t{chunk} * op.heads.value_heads);
     for (int i = threadIdx.x; i < sizeof(ChunkPlan) / 16; i += kThreads) {
       copy_async(reinterpret_cast<uint4*>(&stage.plan) + i, plan + i);
     }
@@ -224,7 +227,8 @@ __global__ void __launch_bounds__(kThreads) scan_chunks(GatedDelta op, const Chu
     ChunkPlan& plan = stage.plan;
     Fragment errors[kChunkSquares];
 #pragma unroll
-    for (int i = 0; i < kChunkSquares; ++i) errors[i] = shared.values.transposed_as_a(16 * i, warp_id() * 16);
+    for (int i = 0; i < kChunkSquares; ++i)
+      errors[i] = shared.values.transposed_as_a(16 * i, warp_id() * 16);
     __syncwarp();
     if (chunk + 1 < chunks) request(chunk + 1);
 
@@ -244,7 +248,8 @@ __global__ void __launch_bounds__(kThreads) scan_chunks(GatedDelta op, const Chu
 #pragma unroll
     for (int i = 0; i < kChunkSquares; ++i) {
       Square error = Square::from_a(errors[i]);
-      error.add_each(recalled[i], [&](int, int token) { return -plan.recall_scale[16 * i + token]; });
+      error.add_each(recalled[i],
+                     [&](int, int token) { return -plan.recall_scale[16 * i + token]; });
       errors[i] = error.as_a();
 
       Square update = {};
@@ -259,7 +264,8 @@ __global__ void __launch_bounds__(kThreads) scan_chunks(GatedDelta op, const Chu
       update.for_each([&](float& u, int, int token) { u *= plan.write_scale[16 * i + token]; });
       const Fragment written = update.as_a();
 #pragma unroll
-      for (int d = 0; d < kDimSquares; ++d) state[d].add_bf16(written, stage.k.as_b(16 * i, 16 * d));
+      for (int d = 0; d < kDimSquares; ++d)
+        state[d].add_bf16(written, stage.k.as_b(16 * i, 16 * d));
 
       const Fragment rounded = out[i].as_a();
 #pragma unroll
@@ -275,7 +281,8 @@ __global__ void __launch_bounds__(kThreads) scan_chunks(GatedDelta op, const Chu
 
 #pragma unroll
   for (int d = 0; d < kDimSquares; ++d) {
-    state[d].for_each([&](float s, int col, int dim) { stored[(16 * d + dim) * kDeltaDim + col] = s; });
+    state[d].for_each(
+        [&](float s, int col, int dim) { stored[(16 * d + dim) * kDeltaDim + col] = s; });
   }
 }
 
@@ -284,14 +291,16 @@ __global__ void __launch_bounds__(kThreads) scan_chunks(GatedDelta op, const Chu
 void delta_by_chunks(const GatedDelta& op, Launcher& launcher) {
   const RowTable& table = op.table;
   const int heads = op.heads.value_heads;
-  auto* plans = launcher.workspace().take<ChunkPlan>(size_t{1} * (table.row_count / kChunk + table.run_count) * heads);
+  auto* plans = launcher.workspace().take<ChunkPlan>(
+      size_t{1} * (table.row_count / kChunk + table.run_count) * heads);
   launcher.launch(plan_chunks,
                   {blocks(heads, ceil_div(longest_run(table), kChunk), table.run_count), kThreads,
                    sizeof(PlanShared)},
                   op, plans);
-  launcher.launch(scan_chunks,
-                  {blocks(kDimSquares / kWarps, heads, table.run_count), kThreads, sizeof(ScanShared)},
-                  op, plans);
+  launcher.launch(
+      scan_chunks,
+      {blocks(kDimSquares / kWarps, heads, table.run_count), kThreads, sizeof(ScanShared)}, op,
+      plans);
 }
 
 }  // namespace godwit::cuda

@@ -41,7 +41,8 @@ __global__ void __launch_bounds__(kThreads, 1) step(GatedDelta op, Conv conv, Ga
   prefetch(stored, heads.key_dim * heads.value_dim * sizeof(float));
   if (conv.x && has_input) {
     prefetch_line(conv.kernel + input_col * conv.taps);
-    for (int i = 0; i < conv.history.length; ++i) prefetch_line(conv.history.at(run.slot, i) + input_col);
+    for (int i = 0; i < conv.history.length; ++i)
+      prefetch_line(conv.history.at(run.slot, i) + input_col);
   }
   if (norm.x) prefetch(norm.gain, norm.head_dim * sizeof(float));
   prefetch_line(op.decay_rate + head);
@@ -63,7 +64,8 @@ __global__ void __launch_bounds__(kThreads, 1) step(GatedDelta op, Conv conv, Ga
     float input = 0;
     if (has_input && conv.x) {
       input = rounded_to(op.qkv.type, convolve(conv, run, position, input_col));
-      const int first_sharer = heads.tiled ? heads.key_head(head) : head - head % (heads.value_heads / heads.key_heads);
+      const int first_sharer =
+          heads.tiled ? heads.key_head(head) : head - head % (heads.value_heads / heads.key_heads);
       if (band == kValue || head == first_sharer) {
         conv.history.at(run.slot, position)[input_col] = conv.x.load(row, input_col);
       }
@@ -86,7 +88,8 @@ __global__ void __launch_bounds__(kThreads, 1) step(GatedDelta op, Conv conv, Ga
     const Quad k = load_quad(&shared.inputs[kKey][lane_id() * 4]);
     const float value = shared.inputs[kValue][col];
     const float key_scale = rsqrtf(warp_sum(k.squares()) + GatedDelta::kEpsilon);
-    const float query_scale = rsqrtf((warp_sum(q.squares()) + GatedDelta::kEpsilon) * heads.key_dim);
+    const float query_scale =
+        rsqrtf((warp_sum(q.squares()) + GatedDelta::kEpsilon) * heads.key_dim);
     const float overlap = warp_sum(q[0] * k[0] + q[1] * k[1] + q[2] * k[2] + q[3] * k[3]);
     __syncthreads();
 

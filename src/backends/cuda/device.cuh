@@ -71,7 +71,9 @@ __device__ inline uint32_t pack_f16(float low, float high) {
   return bits_as<uint32_t>(__floats2half2_rn(low, high));
 }
 
-__device__ inline float2 unpack_f16(uint32_t pair) { return __half22float2(bits_as<__half2>(pair)); }
+__device__ inline float2 unpack_f16(uint32_t pair) {
+  return __half22float2(bits_as<__half2>(pair));
+}
 
 __device__ inline uint32_t bf16_to_f16(uint32_t pair) {
   const float2 x = unpack_bf16(pair);

@@ -13,7 +13,10 @@ namespace {
 class GraphExecutable final : public Executable {
  public:
   GraphExecutable(std::span<const Op> ops, const Queue& queue, void* workspace, Buffer pinned)
-      : ops_(ops.begin(), ops.end()), queue_(queue), workspace_(workspace), pinned_(std::move(pinned)) {}
+      : ops_(ops.begin(), ops.end()),
+        queue_(queue),
+        workspace_(workspace),
+        pinned_(std::move(pinned)) {}
   GraphExecutable(const GraphExecutable&) = delete;
   GraphExecutable& operator=(const GraphExecutable&) = delete;
 
@@ -39,7 +42,8 @@ class GraphExecutable final : public Executable {
 
   void capture() {
     cudaGraph_t captured = nullptr;
-    check(cudaStreamBeginCapture(queue_.stream, cudaStreamCaptureModeThreadLocal), "recording a step");
+    check(cudaStreamBeginCapture(queue_.stream, cudaStreamCaptureModeThreadLocal),
+          "recording a step");
     queue_kernels();
     check(cudaStreamEndCapture(queue_.stream, &captured), "recording a step");
     const cudaError_t status = cudaGraphInstantiate(&graph_, captured, 0);

@@ -106,7 +106,8 @@ __global__ void combine(Experts op, Tensor routed, const int32_t* places) {
   Quad sum = {};
 #pragma unroll 5
   for (int slot = 0; slot < op.ids.cols; ++slot) {
-    sum.add(op.weights.row<float>(row)[slot], load_quad(routed, places[row * op.ids.cols + slot], col));
+    sum.add(op.weights.row<float>(row)[slot],
+            load_quad(routed, places[row * op.ids.cols + slot], col));
   }
   sum.add(sigmoid(*op.shared_logit.row<float>(row)), load_quad(op.out, row, col));
   store_quad(op.out, row, col, sum);
@@ -134,9 +135,9 @@ void run(const Experts& op, Launcher& launcher) {
   matmul_feed_forward(op.x, strips_of(op.routed), routed,
                       {sorted.groups, capacity, sorted.source_rows}, launcher);
   matmul_feed_forward(op.x, strips_of(op.shared), op.out, {}, launcher);
-  launcher.launch(combine,
-                  {blocks(op.out.rows, ceil_div(op.out.cols, 4 * kCombineThreads)), kCombineThreads},
-                  op, routed, sorted.places);
+  launcher.launch(
+      combine, {blocks(op.out.rows, ceil_div(op.out.cols, 4 * kCombineThreads)), kCombineThreads},
+      op, routed, sorted.places);
 }
 
 }  // namespace godwit::cuda

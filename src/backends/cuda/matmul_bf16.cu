@@ -2,8 +2,9 @@
 // Mapping:  a block owns 16 strips (or 8 of gate and 8 of up) for up to 128 tokens, two strips to
 //           a warp. The product is transposed: weights are A, read straight from global memory by
 //           the one warp that needs them, and tokens are B, gathered into a ring in shared memory.
-// Sync:     one barrier per 64 columns. With wgmma, one strip is decoded while the other multiplies.
-// Roofline: a step is 2.1 MFLOP, 1024 cycles of Hopper's tensor cores, for 33 KB from L2 (Q8_0).
+// Sync:     one barrier per 64 columns. With wgmma, one strip is decoded while the other
+// multiplies. Roofline: a step is 2.1 MFLOP, 1024 cycles of Hopper's tensor cores, for 33 KB from
+// L2 (Q8_0).
 #include "backends/cuda/products.cuh"
 #include "backends/cuda/wgmma.cuh"
 
@@ -77,8 +78,7 @@ __device__ void multiply_by_warpgroup(StripSums& sums, Fragment (&a)[4], Stage& 
   for (int step = 0; step < 4; ++step) {
 #pragma unroll
     for (int token = 0; token < kRows; token += 64) {
-      wgmma::multiply(&sums[token / 8], a[step],
-                      wgmma::describe(&stage) + token * 8 + 2 * step);
+      wgmma::multiply(&sums[token / 8], a[step], wgmma::describe(&stage) + token * 8 + 2 * step);
     }
   }
   wgmma::commit();
@@ -220,7 +220,8 @@ __global__ void __launch_bounds__(kThreads, 1) multiply(Product product, Strips 
   write_output(product.out, group, first_strip * kStripRows, sides, sums);
 }
 
-void launch_multiply(const Product& product, const Strips& up, int block_strips, Launcher& launcher) {
+void launch_multiply(const Product& product, const Strips& up, int block_strips,
+                     Launcher& launcher) {
   const dim3 grid = blocks(ceil_div(product.weight.count(), block_strips),
                            product.grouping.count(product.out.rows));
   launcher.launch(launcher.queue().warpgroup_mma ? multiply<true> : multiply<false>,

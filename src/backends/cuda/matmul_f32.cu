@@ -45,8 +45,8 @@ __global__ void __launch_bounds__(kThreads, 2) multiply(Product product) {
     const int col = tile * kTileCols + output * 4;
     for (int token = first_token; token < first_token + kPatch; ++token) {
       const int row = product.grouping.source_row(group.first + min(token, group.count - 1));
-      copy_async(&tiles.tokens[token][output * 4], product.x.row<float>(row) + min(col, weight.cols - 4),
-                 col < weight.cols);
+      copy_async(&tiles.tokens[token][output * 4],
+                 product.x.row<float>(row) + min(col, weight.cols - 4), col < weight.cols);
     }
     commit_copies();
     decode_tile(weight.type, strip, tile, tiles);

@@ -61,7 +61,8 @@ struct Expansion {
 
 // Half the warps take the gate's strip and half the matching one of `up`. Dense blocks come first,
 // since they need not wait for the router to ask for their weights.
-__global__ void __launch_bounds__(kSwiGluWarps* kWarp, 6) expand(const __grid_constant__ Expansion op) {
+__global__ void __launch_bounds__(kSwiGluWarps* kWarp, 6)
+    expand(const __grid_constant__ Expansion op) {
   constexpr int kHalf = kSwiGluWarps / 2;
   __shared__ PartialSums<kSwiGluWarps> partial;
   const bool is_dense = blockIdx.x < op.dense_blocks();
@@ -112,7 +113,8 @@ constexpr int kMaxMixtureWarps = 12;
 
 // A block owns one strip of one row's output, and a warp takes an expert, the shared one last.
 __global__ void __launch_bounds__(kMaxMixtureWarps* kWarp, 2)
-    contract(const __grid_constant__ Expansion op, Tensor weights, Tensor shared_logit, Tensor out) {
+    contract(const __grid_constant__ Expansion op, Tensor weights, Tensor shared_logit,
+             Tensor out) {
   __shared__ float weighted[Route::kMaxUsed + 1][kStripRows];
   const int row = blockIdx.x % out.rows;
   const int index = blockIdx.x / out.rows;
@@ -123,7 +125,8 @@ __global__ void __launch_bounds__(kMaxMixtureWarps* kWarp, 2)
     const bool is_shared = slot == used;
     const Strips& down = is_shared ? op.dense.down : op.routed.down;
     const int expert = is_shared ? 0 : op.ids.row<int32_t>(row)[slot];
-    const float weight = is_shared ? sigmoid(*shared_logit.row<float>(row)) : weights.row<float>(row)[slot];
+    const float weight =
+        is_shared ? sigmoid(*shared_logit.row<float>(row)) : weights.row<float>(row)[slot];
     const GlobalTokens hidden = is_shared ? tokens_of(op.dense_hidden, {row, 1})
                                           : tokens_of(op.routed_hidden, {row * used + slot, 1});
     Sums sums = {};
@@ -143,10 +146,10 @@ __global__ void __launch_bounds__(kMaxMixtureWarps* kWarp, 2)
 
 void launch_expand(const Expansion& op, Launcher& launcher) {
   const int64_t count = op.dense_blocks() + int64_t{op.routed_hidden.rows} * op.routed.gate.count();
-  launcher.launch(expand,
-                  {blocks(count), kSwiGluWarps * kWarp,
-                   GlobalTokens::shared_bytes(kSwiGluWarps, op.x.rows)},
-                  op);
+  launcher.launch(
+      expand,
+      {blocks(count), kSwiGluWarps * kWarp, GlobalTokens::shared_bytes(kSwiGluWarps, op.x.rows)},
+      op);
 }
 
 }  // namespace
@@ -178,7 +181,8 @@ void matvec(const Experts& op, Launcher& launcher) {
       .dense_hidden = workspace_tensor(launcher, DType::kBF16, rows, op.shared.gate.rows),
       .ids = op.ids,
       .routed = strips_of(op.routed),
-      .routed_hidden = workspace_tensor(launcher, DType::kBF16, rows * op.ids.cols, op.routed.gate.rows)};
+      .routed_hidden =
+          workspace_tensor(launcher, DType::kBF16, rows * op.ids.cols, op.routed.gate.rows)};
   launch_expand(expansion, launcher);
 
   const int warps = std::min(op.ids.cols + 1, kMaxMixtureWarps);

@@ -21,7 +21,9 @@ struct DecodeMix {
   /// Per (row, stream): its share of `down N`, of `inject N`, then its inverse rms.
   Tensor shares;
 
-  __device__ float* share(int row, int stream) const { return shares.row<float>(row * streams + stream); }
+  __device__ float* share(int row, int stream) const {
+    return shares.row<float>(row * streams + stream);
+  }
 
   __device__ float mean_share(int row, int col) const {
     float sum = 0;
@@ -103,7 +105,8 @@ __global__ void __launch_bounds__(kThreads, 2) gate_streams(const __grid_constan
 #pragma unroll
   for (int j = 0; j < 4; ++j) {
     const int row = group.first + min(sum_col(j), group.count - 1);
-    values[j] = sum_col(j) < group.count ? op.residual.row<float>(row)[first_in_stream + sum_row(j)] : 0;
+    values[j] =
+        sum_col(j) < group.count ? op.residual.row<float>(row)[first_in_stream + sum_row(j)] : 0;
     scales[j] = mix.share(row, stream)[mix.shares.cols - 1] * op.gain[first_in_stream + sum_row(j)];
     if (mix.pending.update) {
       values[j] = fmaf(update_weight(mix.pending, row, stream),
@@ -123,7 +126,8 @@ __global__ void __launch_bounds__(kThreads, 2) gate_streams(const __grid_constan
   __syncthreads();
 
   Sums gates = {};
-  multiply_strip(mix.up.type, strip, {0, mix.up.tiles()}, SharedTokens{staged, stride, group.count, 0}, gates);
+  multiply_strip(mix.up.type, strip, {0, mix.up.tiles()},
+                 SharedTokens{staged, stride, group.count, 0}, gates);
 #pragma unroll
   for (int j = 0; j < 4; ++j) {
     gates[j] = sigmoid(gates[j]) * values[j] * scales[j];
@@ -147,8 +151,14 @@ __global__ void __launch_bounds__(kThreads, 2) gate_streams(const __grid_constan
 void mix_in_two_launches(const MixStreams& op, const Accumulate& pending, Launcher& launcher) {
   const int streams = op.streams();
   const int rows = op.out.rows;
-  const DecodeMix mix{op, pending, op.down, op.inject, op.up, streams,
-                      workspace_tensor(launcher, DType::kF32, rows * streams, op.down.rows + streams + 1)};
+  const DecodeMix mix{
+      op,
+      pending,
+      op.down,
+      op.inject,
+      op.up,
+      streams,
+      workspace_tensor(launcher, DType::kF32, rows * streams, op.down.rows + streams + 1)};
   const int groups = ceil_div(rows, kMatvecTokens);
   const auto staged_bytes = [&](int tiles) {
     return sizeof(BFloat16) * std::min(rows, kMatvecTokens) * SharedTokens::stride_for(tiles);
@@ -157,9 +167,10 @@ void mix_in_two_launches(const MixStreams& op, const Accumulate& pending, Launch
                   {blocks(mix.down.count() + mix.inject.count(), streams, groups), kThreads,
                    staged_bytes(op.out.cols / kTileCols)},
                   mix);
-  launcher.launch(gate_streams,
-                  {blocks(op.out.cols / kStripRows, groups), streams * kWarp, staged_bytes(mix.up.tiles())},
-                  mix);
+  launcher.launch(
+      gate_streams,
+      {blocks(op.out.cols / kStripRows, groups), streams * kWarp, staged_bytes(mix.up.tiles())},
+      mix);
 }
 
 // `op.inject_weights` holds `inject N` on entry.
@@ -200,7 +211,8 @@ void mix_by_parts(const MixStreams& op, const Accumulate& pending, Launcher& lau
   const Tensor gates = workspace_tensor(launcher, op.out.type, rows, op.residual.cols);
 
   norm_streams({op.residual, op.gain, op.epsilon, normed}, op.streams(), pending, launcher);
-  run(Linear{op.arithmetic, normed, {{op.down, projected}, {op.inject, op.inject_weights}}}, launcher);
+  run(Linear{op.arithmetic, normed, {{op.down, projected}, {op.inject, op.inject_weights}}},
+      launcher);
   launcher.launch(activate, {blocks(rows), kThreads}, op, projected, low);
   run(Linear{op.arithmetic, low, {{op.up, gates}}}, launcher);
   launcher.launch(blend, {blocks(rows), kThreads}, gates, normed, op.out);
@@ -210,8 +222,8 @@ void mix_by_parts(const MixStreams& op, const Accumulate& pending, Launcher& lau
 
 void run(const MixStreams& op, Launcher& launcher, const Accumulate& pending) {
   constexpr int kWidestStaged = 5120;
-  const bool fits = op.out.cols % kTileCols == 0 &&
-                    std::max<int64_t>(op.out.cols, op.down.rows) <= kWidestStaged;
+  const bool fits =
+      op.out.cols % kTileCols == 0 && std::max<int64_t>(op.out.cols, op.down.rows) <= kWidestStaged;
   (takes_matvec(op.arithmetic) && fits ? mix_in_two_launches : mix_by_parts)(op, pending, launcher);
 }
 

@@ -25,10 +25,11 @@ struct alignas(16) Fragment {
   __device__ const uint32_t& operator[](int j) const { return pairs[j]; }
 };
 
-#define GODWIT_MMA(type)                                                            \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                \
-      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                       \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                  \
+#define GODWIT_MMA(type)                                           \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+      ".f32 "                                                      \
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"      \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 __device__ inline void mma_bf16(Sums& sums, const Fragment& a, uint32_t b0, uint32_t b1) {
@@ -117,7 +118,8 @@ struct Square {
   __device__ void add_each(const Square& other, Factor factor) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      half[i / 4][i % 4] += other.half[i / 4][i % 4] * factor(sum_row(i % 4), i / 4 * 8 + sum_col(i));
+      half[i / 4][i % 4] +=
+          other.half[i / 4][i % 4] * factor(sum_row(i % 4), i / 4 * 8 + sum_col(i));
     }
   }
 

@@ -44,7 +44,8 @@ __global__ void decode_rows(NgramEmbed op, const std::byte* rows, bool gathered)
       gathered ? row * op.hash.heads + head : op.hash.table_row(op.table.rows[row], head);
   await_inputs();
   with_format(op.embeddings.type, [&]<class F>(F) {
-    const auto* blocks = reinterpret_cast<const typename F::Block*>(rows) + index * (width / F::kWeights);
+    const auto* blocks =
+        reinterpret_cast<const typename F::Block*>(rows) + index * (width / F::kWeights);
     for (int i = threadIdx.x; i < width; i += blockDim.x) {
       op.out.store(row, head * width + i, F::decode(blocks[i / F::kWeights], i % F::kWeights));
     }
@@ -94,7 +95,8 @@ void run(const NgramEmbed& op, Launcher& launcher) {
   Arena& pinned = launcher.pinned();
   const int count = op.out.rows * op.hash.heads;
   const HostGather gather{op.embeddings, count, pinned.take<int64_t>(count),
-                          pinned.take(count * op.embeddings.row_bytes()), launcher.queue().host_threads};
+                          pinned.take(count * op.embeddings.row_bytes()),
+                          launcher.queue().host_threads};
   auto* context = pinned.take<HostGather>(1);
   if (!launcher.measuring()) new (context) HostGather(gather);
   launcher.launch(hash_rows, {blocks(ceil_div(count, kThreads)), kThreads}, op, gather.indices);

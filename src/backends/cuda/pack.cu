@@ -42,7 +42,8 @@ __global__ void embed_rows(RowTable table, Strips weight, Tensor out) {
         if (pair_row(lane, pair) != row || first >= weight.cols) continue;
 #pragma unroll 1
         for (int col = first; col < out.cols; col += weight.cols) {
-          *reinterpret_cast<float2*>(out.row<float>(blockIdx.x) + col) = Packed<F>::exact(raw, pair);
+          *reinterpret_cast<float2*>(out.row<float>(blockIdx.x) + col) =
+              Packed<F>::exact(raw, pair);
         }
       }
     }

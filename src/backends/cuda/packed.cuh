@@ -44,8 +44,8 @@ namespace packing {
 __device__ inline uint4 load_once(const uint4* from) {
   uint4 v;
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
-      : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-      : "l"(from));
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from));
   return v;
 }
 
@@ -101,7 +101,9 @@ struct BitPlane {
   }
 
   /// The pair's fields at bits 0 and 16, with other pairs' above each.
-  __device__ uint32_t fields(int pair) const { return words[pair * kBits / 16] >> pair * kBits % 16; }
+  __device__ uint32_t fields(int pair) const {
+    return words[pair * kBits / 16] >> pair * kBits % 16;
+  }
 
   __device__ void insert(int pair, int side, uint32_t value) {
     if constexpr (kBits == 32) {
@@ -164,7 +166,8 @@ struct TableCodes : BitPlane<4> {
   }
   __device__ uint32_t operator[](int pair) const {
     const uint32_t word = words[pair / 4];
-    return int8_to_bf16(__byte_perm(look_up(word), look_up(word >> 16), pair % 4 * 0x0101 + 0x0400));
+    return int8_to_bf16(
+        __byte_perm(look_up(word), look_up(word >> 16), pair % 4 * 0x0101 + 0x0400));
   }
   template <class F>
   __device__ void set(int pair, int side, const typename F::Block& block, int i) {
@@ -220,7 +223,9 @@ struct SignedByteScales {
     scale[half][col / 16] = block.scales[i / 16];
     d[half] = block.d;
   }
-  __device__ Affine at(int half, int col) const { return {float(d[half]) * scale[half][col / 16], 0}; }
+  __device__ Affine at(int half, int col) const {
+    return {float(d[half]) * scale[half][col / 16], 0};
+  }
 };
 
 template <class F, class Codes, class Scales>
@@ -246,7 +251,9 @@ struct Quantized {
   }
 
   __device__ static Raw load(const std::byte* strip, int tile, int lane) {
-    const auto scales = [=](int at) { return __ldg(reinterpret_cast<const uint2*>(strip + at) + lane / 4); };
+    const auto scales = [=](int at) {
+      return __ldg(reinterpret_cast<const uint2*>(strip + at) + lane / 4);
+    };
     Raw raw;
     raw.codes.load(strip + tile_offset(tile), lane);
     raw.scales.part[0] = scales(tile_offset(tile) + Codes::kBytes);

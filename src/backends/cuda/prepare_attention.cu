@@ -23,7 +23,8 @@ __device__ void norm_and_rotate(int dim, const float* gain, float epsilon, const
   __syncwarp();
   for (int i = lane_id(); i < rope.pairs; i += kWarp) {
     // Reducing the angle in double keeps it exact at any depth without sincosf's slow path.
-    const double turns = double(float(row.rope_position[i % 3] - back) * rope.frequencies[i]) * 0.15915494309189535;
+    const double turns =
+        double(float(row.rope_position[i % 3] - back) * rope.frequencies[i]) * 0.15915494309189535;
     float sin, cos;
     sincospif(float(2 * (turns - rint(turns))), &sin, &cos);
     const float first = head[i] * scale * rope.amplitude;
@@ -62,8 +63,9 @@ __global__ void prepare_attention(PrepareAttention op) {
     norm_and_rotate(dim, op.k_gain, op.epsilon, op.rope, row, 0, head_of(op.k, r, cache_head * dim),
                     into(op.keys, op.keys.offset(op.table, row.slot, cache_head, row.position)));
   } else if (const int value_head = cache_head - op.keys.heads; value_head < op.values.heads) {
-    norm_and_rotate(dim, nullptr, 0, {}, row, 0, head_of(op.v, r, value_head * dim),
-                    into(op.values, op.values.offset(op.table, row.slot, value_head, row.position)));
+    norm_and_rotate(
+        dim, nullptr, 0, {}, row, 0, head_of(op.v, r, value_head * dim),
+        into(op.values, op.values.offset(op.table, row.slot, value_head, row.position)));
   }
 }
 
@@ -82,7 +84,8 @@ __global__ void prepare_index(PrepareIndex op) {
     const int back = op.block_tokens - 1;
     const auto mean = [&](int i) {
       float sum = 0;
-      for (int p = row.position - back; p <= row.position; ++p) sum += op.pending.recall(op.k, run, p, i);
+      for (int p = row.position - back; p <= row.position; ++p)
+        sum += op.pending.recall(op.k, run, p, i);
       return sum / float(op.block_tokens);
     };
     const int block = row.position / op.block_tokens;

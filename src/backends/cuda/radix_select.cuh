@@ -36,7 +36,8 @@ __device__ Cutoff find_cutoff(uint32_t target, ForEach for_each) {
     bins[high] = bins[high - 1] = 0;
     __syncthreads();
     for_each([&](uint32_t key, uint32_t weight) {
-      if ((key & ~unknown_mask) == cutoff.key) atomicAdd(&bins[(key & unknown_mask) >> shift], weight);
+      if ((key & ~unknown_mask) == cutoff.key)
+        atomicAdd(&bins[(key & unknown_mask) >> shift], weight);
     });
     __syncthreads();
 

@@ -32,7 +32,8 @@ __device__ void norm_and_gate(const GatedNorm& op, int row, int head, Head x) {
   for (int i = lane_id(); i < op.head_dim; i += kWarp) {
     const int col = head * op.head_dim + i;
     const float gate = op.gate.load(row, col);
-    op.out.store(row, col, x(i) * scale * op.gain[i] * (op.sigmoid_gate ? sigmoid(gate) : silu(gate)));
+    op.out.store(row, col,
+                 x(i) * scale * op.gain[i] * (op.sigmoid_gate ? sigmoid(gate) : silu(gate)));
   }
 }
 

@@ -55,7 +55,8 @@ void need_quads(int width) { need(width % 4 == 0, "a hidden size that is a multi
 
 void run(const Accumulate& op, Launcher& launcher) {
   need_quads(op.update.cols);
-  launcher.launch(accumulate, {blocks(op.update.rows, op.residual.cols / op.update.cols), kThreads}, op);
+  launcher.launch(accumulate, {blocks(op.update.rows, op.residual.cols / op.update.cols), kThreads},
+                  op);
 }
 
 void norm_streams(const Norm& op, int streams, const Accumulate& pending, Launcher& launcher) {
@@ -70,7 +71,8 @@ void run(const Norm& op, Launcher& launcher, const Accumulate& pending) {
 }
 
 void run(const GatherRows& op, Launcher& launcher) {
-  launcher.launch(gather_rows, {blocks(op.out.rows, ceil_div(op.out.cols, kThreads)), kThreads}, op);
+  launcher.launch(gather_rows, {blocks(op.out.rows, ceil_div(op.out.cols, kThreads)), kThreads},
+                  op);
 }
 
 }  // namespace godwit::cuda

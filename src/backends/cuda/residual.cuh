@@ -14,7 +14,8 @@ __device__ inline float update_weight(const Accumulate& pending, int row, int st
 __device__ inline Quad updated_quad(const Tensor& residual, const Accumulate& pending, int row,
                                     int stream, int width, int col) {
   Quad x = load_quad(residual.row<float>(row) + stream * width + col);
-  if (pending.update) x.add(update_weight(pending, row, stream), load_quad(pending.update, row, col));
+  if (pending.update)
+    x.add(update_weight(pending, row, stream), load_quad(pending.update, row, col));
   return x;
 }
 

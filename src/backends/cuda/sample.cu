@@ -41,7 +41,8 @@ __global__ void penalize(Sample op, Candidates out) {
     logits[i] = -INFINITY;
     if (token >= op.logits.cols) continue;
     // Adding zero turns -0 into +0, so that the two tie.
-    logits[i] = sampler.penalize(op.logits.row<float>(output)[token], counts ? counts[token] : 0) + 0.0f;
+    logits[i] =
+        sampler.penalize(op.logits.row<float>(output)[token], counts ? counts[token] : 0) + 0.0f;
     largest = isfinite(logits[i]) ? fmaxf(largest, logits[i]) : INFINITY;
   }
 #pragma unroll
@@ -80,8 +81,9 @@ struct Survivors {
   __device__ void keep_top_k(int k) {
     if (k <= spans) {  // the k-th largest maximum is no higher than the k-th largest logit
       floor = from_ordered_bits(find_cutoff(k, [&](auto visit) {
-                for (int i = threadIdx.x; i < spans; i += kSelectThreads) visit(ordered_bits(maxima[i]), 1);
-              }).key);
+                                  for (int i = threadIdx.x; i < spans; i += kSelectThreads)
+                                    visit(ordered_bits(maxima[i]), 1);
+                                }).key);
     }
     keep_weight(k, [](float) { return 1u; });
   }
@@ -98,9 +100,10 @@ struct Survivors {
 
   template <class Weigh>
   __device__ void keep_weight(uint32_t target, Weigh weigh) {
-    floor = from_ordered_bits(find_cutoff(target, [&](auto visit) {
-              for_each([&](int, float logit) { visit(ordered_bits(logit), weigh(logit)); });
-            }).key);
+    floor = from_ordered_bits(
+        find_cutoff(target, [&](auto visit) {
+          for_each([&](int, float logit) { visit(ordered_bits(logit), weigh(logit)); });
+        }).key);
   }
 };
 
@@ -151,7 +154,9 @@ void run(const Sample& op, Launcher& launcher) {
   const int spans = ceil_div(op.logits.cols, kSpan);
   const Candidates candidates{workspace_tensor(launcher, DType::kF32, outputs, spans * kSpan),
                               workspace_tensor(launcher, DType::kF32, outputs, spans)};
-  launcher.launch(penalize, {blocks(ceil_div(spans, kPenaltyWarps), outputs), kPenaltyWarps * kWarp}, op, candidates);
+  launcher.launch(penalize,
+                  {blocks(ceil_div(spans, kPenaltyWarps), outputs), kPenaltyWarps * kWarp}, op,
+                  candidates);
   launcher.launch(draw, {blocks(outputs), kSelectThreads}, op, candidates);
 }
 

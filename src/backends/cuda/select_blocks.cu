@@ -24,10 +24,12 @@ struct Ranks {
 // Keys are A, 16 blocks at a time, and B is two rows' four heads. Both come straight from global
 // memory in 16-byte pieces, which permutes the dimensions of both alike.
 template <int kRowPairs>
-__global__ void __launch_bounds__(kWarps* kWarp) rank_on_tensor_cores(SelectBlocks op, Ranks ranks) {
+__global__ void __launch_bounds__(kWarps* kWarp)
+    rank_on_tensor_cores(SelectBlocks op, Ranks ranks) {
   const Run run = op.table.runs[blockIdx.z];
   const int first = max(run.first_row, ranks.first_row) + blockIdx.y * 2 * kRowPairs;
-  const int end = min(min(run.first_row + run.rows, ranks.first_row + ranks.rows), first + 2 * kRowPairs);
+  const int end =
+      min(min(run.first_row + run.rows, ranks.first_row + ranks.rows), first + 2 * kRowPairs);
   const int last_position = run.position + end - 1 - run.first_row;
   const int count = op.selection.complete_blocks(last_position);
   const int first_block = (blockIdx.x * kWarps + warp_id()) * 16;
@@ -39,7 +41,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) rank_on_tensor_cores(SelectBloc
 #pragma unroll
   for (int n = 0; n < kRowPairs; ++n) {
     const int row = min(first + 2 * n + lane_group() / kHeads, end - 1);
-    const auto* head = reinterpret_cast<const Fragment*>(op.q.row<BFloat16>(row) + lane_group() % kHeads * kDim);
+    const auto* head =
+        reinterpret_cast<const Fragment*>(op.q.row<BFloat16>(row) + lane_group() % kHeads * kDim);
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       const Fragment pairs = head[4 * piece + lane_in_group()];
@@ -52,10 +55,12 @@ __global__ void __launch_bounds__(kWarps* kWarp) rank_on_tensor_cores(SelectBloc
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int block = min(base + 8 * half + lane_group(), count - 1);
-      const auto* key = reinterpret_cast<const Fragment*>(
-          static_cast<const Half*>(op.block_keys.data) + op.block_keys.offset(op.table, run.slot, 0, block));
+      const auto* key =
+          reinterpret_cast<const Fragment*>(static_cast<const Half*>(op.block_keys.data) +
+                                            op.block_keys.offset(op.table, run.slot, 0, block));
 #pragma unroll
-      for (int piece = 0; piece < kPieces; ++piece) keys[half][piece] = key[4 * piece + lane_in_group()];
+      for (int piece = 0; piece < kPieces; ++piece)
+        keys[half][piece] = key[4 * piece + lane_in_group()];
     }
 #pragma unroll
     for (int n = 0; n < kRowPairs; ++n) {
@@ -63,8 +68,10 @@ __global__ void __launch_bounds__(kWarps* kWarp) rank_on_tensor_cores(SelectBloc
 #pragma unroll
       for (int step = 0; step < 2 * kPieces; ++step) {
         const int piece = step / 2, j = step % 2 * 2;
-        mma_f16(dots, {keys[0][piece][j], keys[1][piece][j], keys[0][piece][j + 1], keys[1][piece][j + 1]},
-                queries[n][piece][j], queries[n][piece][j + 1]);
+        mma_f16(
+            dots,
+            {keys[0][piece][j], keys[1][piece][j], keys[0][piece][j + 1], keys[1][piece][j + 1]},
+            queries[n][piece][j], queries[n][piece][j + 1]);
       }
       // Neighbouring lanes hold two heads each of two blocks, and finish one block each.
       const float upper = fmaxf(dots[0], 0) + fmaxf(dots[1], 0);
@@ -157,10 +164,12 @@ void rank_blocks(const SelectBlocks& op, const Ranks& ranks, Launcher& launcher)
   }
   constexpr int kPrefillPairs = 8;
   const bool decoding = op.table.phase == Phase::kDecode;
-  const int row_tiles = ceil_div(std::min(longest_run(op.table), ranks.rows), decoding ? 2 : 2 * kPrefillPairs);
-  launcher.launch(decoding ? rank_on_tensor_cores<1> : rank_on_tensor_cores<kPrefillPairs>,
-                  {blocks(splits(row_tiles, kWarps * 16), row_tiles, op.table.run_count), kWarps * kWarp},
-                  op, ranks);
+  const int row_tiles =
+      ceil_div(std::min(longest_run(op.table), ranks.rows), decoding ? 2 : 2 * kPrefillPairs);
+  launcher.launch(
+      decoding ? rank_on_tensor_cores<1> : rank_on_tensor_cores<kPrefillPairs>,
+      {blocks(splits(row_tiles, kWarps * 16), row_tiles, op.table.run_count), kWarps * kWarp}, op,
+      ranks);
 }
 
 }  // namespace

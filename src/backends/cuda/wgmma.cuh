@@ -22,11 +22,13 @@ __device__ inline uint64_t describe(const void* first_element) {
 }
 
 /// Makes this thread's writes to shared memory visible to later multiplies, given a barrier.
-__device__ inline void publish_shared() { GODWIT_SM90A("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void publish_shared() {
+  GODWIT_SM90A("fence.proxy.async.shared::cta;" :: : "memory");
+}
 
 /// Must come between writing registers and a multiply that reads them.
-__device__ inline void begin() { GODWIT_SM90A("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ inline void commit() { GODWIT_SM90A("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ inline void begin() { GODWIT_SM90A("wgmma.fence.sync.aligned;" :: : "memory"); }
+__device__ inline void commit() { GODWIT_SM90A("wgmma.commit_group.sync.aligned;" :: : "memory"); }
 
 template <int kPending>
 __device__ void await() {
@@ -45,10 +47,9 @@ __device__ inline void multiply(Sums* sums, const Fragment& a, uint64_t b) {
       "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
       "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"
       "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "
-      "{%32,%33,%34,%35}, %36, 1, 1, 1, 0;"
-      : GODWIT_SUMS(0), GODWIT_SUMS(1), GODWIT_SUMS(2), GODWIT_SUMS(3), GODWIT_SUMS(4),
-        GODWIT_SUMS(5), GODWIT_SUMS(6), GODWIT_SUMS(7)
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+      "{%32,%33,%34,%35}, %36, 1, 1, 1, 0;" : GODWIT_SUMS(0),
+      GODWIT_SUMS(1), GODWIT_SUMS(2), GODWIT_SUMS(3), GODWIT_SUMS(4), GODWIT_SUMS(5),
+      GODWIT_SUMS(6), GODWIT_SUMS(7) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
 #undef GODWIT_SUMS
