@@ -3,12 +3,18 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <chrono>
+#include <system_error>
 #include <utility>
+
+#include "core/error.h"
 
 namespace godwit {
 namespace {
 
-constexpr int kSpins = 1 << 12;
+/// Longer than the serial gaps within and between decode steps.
+constexpr std::chrono::microseconds kSpinTime{500};
+constexpr int kSpinsPerClockReading = 256;
 
 void relax() {
 #ifdef __x86_64__
@@ -18,13 +24,15 @@ void relax() {
 #endif
 }
 
-template <class T>
-void wait_for_change(const std::atomic<T>& value, T old) {
-  for (int spin = 0; spin < kSpins; ++spin) {
-    if (value.load(std::memory_order_acquire) != old) return;
-    relax();
-  }
-  value.wait(old, std::memory_order_acquire);
+void wait_for_change(const std::atomic<uint32_t>& value, uint32_t old) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  do {
+    for (int spin = 0; spin < kSpinsPerClockReading; ++spin) {
+      if (value.load(std::memory_order_acquire) != old) return;
+      relax();
+    }
+  } while (std::chrono::steady_clock::now() < deadline);
+  value.wait(old);
 }
 
 }  // namespace
@@ -35,14 +43,20 @@ int available_cores() {
   return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
 }
 
-ThreadPool::ThreadPool(int threads) {
-  if (threads <= 0) threads = available_cores();
-  for (int thread = 1; thread < threads; ++thread) {
-    workers_.emplace_back(&ThreadPool::serve, this, thread);
+ThreadPool::ThreadPool(int threads) : stretches_(threads > 0 ? threads : available_cores()) {
+  try {
+    for (int thread = 1; thread < size(); ++thread) {
+      workers_.emplace_back(&ThreadPool::serve, this, thread);
+    }
+  } catch (const std::system_error& error) {
+    stop();
+    fail("cannot start {} threads: {}", size(), error.what());
   }
 }
 
-ThreadPool::~ThreadPool() {
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() {
   stopping_ = true;
   ++generation_;
   generation_.notify_all();
@@ -54,15 +68,17 @@ void ThreadPool::run(int64_t count, const void* context, Call call) {
     for (int64_t index = 0; index < count; ++index) call(context, index, 0);
     return;
   }
+  for (int thread = 0; thread < size(); ++thread) {
+    stretches_[thread].next.store(count * thread / size(), std::memory_order_relaxed);
+    stretches_[thread].end = count * (thread + 1) / size();
+  }
   context_ = context;
   call_ = call;
-  count_ = count;
-  next_.store(0, std::memory_order_relaxed);
-  busy_.store(size() - 1, std::memory_order_relaxed);
+  gate_ += kOpen;
   ++generation_;
   generation_.notify_all();
   drain(0);
-  while (const int busy = busy_.load(std::memory_order_acquire)) wait_for_change(busy_, busy);
+  for (uint32_t inside = gate_ -= kOpen; inside > 0; inside = gate_) wait_for_change(gate_, inside);
   if (failed_.load(std::memory_order_relaxed)) {
     failed_ = false;
     std::rethrow_exception(std::exchange(failure_, nullptr));
@@ -70,20 +86,28 @@ void ThreadPool::run(int64_t count, const void* context, Call call) {
 }
 
 void ThreadPool::drain(int thread) {
+  const void* const context = context_;
+  const Call call = call_;
   try {
-    for (int64_t index = next_++; index < count_; index = next_++) call_(context_, index, thread);
+    for (int i = 0; i < size(); ++i) {
+      auto& [next, end] = stretches_[(thread + i) % size()];
+      while (next.load(std::memory_order_relaxed) < end) {
+        if (const int64_t index = next++; index < end) call(context, index, thread);
+      }
+    }
   } catch (...) {
-    next_ = count_;
+    for (auto& [next, end] : stretches_) next = end;
     if (!failed_.exchange(true)) failure_ = std::current_exception();
   }
 }
 
 void ThreadPool::serve(int thread) {
-  for (uint32_t seen = 0;; ++seen) {
+  for (uint32_t seen = 0;;) {
     wait_for_change(generation_, seen);
+    seen = generation_;
     if (stopping_) return;
-    drain(thread);
-    if (--busy_ == 0) busy_.notify_one();
+    if (++gate_ & kOpen) drain(thread);
+    if (--gate_ == 0) gate_.notify_one();
   }
 }
 

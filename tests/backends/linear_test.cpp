@@ -180,6 +180,8 @@ TEST_P(Ops, ExpertsWithMixedFormats) {
              experts({64, 32, 96, 512, 10}, {kQ4_0, kQ8_0, kIQ4_NL}, {kBF16, kQ8_0, kF16}));
   check_rows("every row on the same experts", {300, 16},
              experts({256, 64, 32, 16, 3, 3}, {kQ5_K, kQ6_K, kBF16}, {kQ4_K, kF32, kQ4_0}));
+  check_rows("a long prompt", {1100, 16},
+             experts({32, 32, 32, 6, 2}, {kQ8_0, kQ8_0, kQ4_0}, {kQ8_0, kQ8_0, kQ4_0}));
   check_rows("odd", {}, experts({72, 40, 24, 5, 1}, {kF16, kBF16, kF32}, {kF32, kF16, kBF16}));
 }
 

@@ -28,8 +28,8 @@ std::optional<size_t> kernel_figure(const char* path, std::string_view key = {})
 
 size_t HostBackend::free_bytes() const {
   const auto available_kib = kernel_figure("/proc/meminfo", "MemAvailable:");
-  const size_t available = available_kib ? *available_kib * 1024
-                                         : size_t{1} * sysconf(_SC_PHYS_PAGES) * getpagesize();
+  const size_t available =
+      available_kib ? *available_kib * 1024 : size_t{1} * sysconf(_SC_PHYS_PAGES) * getpagesize();
   const auto container_limit = kernel_figure("/sys/fs/cgroup/memory.max");
   if (!container_limit) return available;
   const size_t used = kernel_figure("/sys/fs/cgroup/memory.stat", "anon").value_or(0);

@@ -19,7 +19,7 @@ class HostBackend : public Backend {
   void fill_random(const MatrixShape& shape, RandomWeights random, std::byte* pinned) final;
 
  protected:
-  ThreadPool pool_;
+  mutable ThreadPool pool_;
 };
 
 }  // namespace godwit::cpu

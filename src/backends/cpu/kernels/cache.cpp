@@ -1,0 +1,163 @@
+// The ops that fill the cache and choose from it.
+#include "backends/cpu/kernels/cache.h"
+
+#include "backends/cpu/cutoff.h"
+#include "backends/cpu/kernels/kernels.h"
+
+GODWIT_BEGIN_KERNELS
+namespace {
+
+/// The rotation for one token, which all its heads share.
+class Rotation {
+ public:
+  static int floats_for(const Rope& rope) { return 2 * rope.pairs; }
+
+  /// For the token `back` places before `row`.
+  Rotation(const Rope& rope, const Row& row, int back, float* memory)
+      : pairs_(rope.pairs), cos_(memory), sin_(memory + pairs_) {
+    for (int i = 0; i < pairs_; ++i) {
+      const float angle = static_cast<float>(row.rope_position[i % 3] - back) * rope.frequencies[i];
+      const float cosine = std::cos(angle);
+      sin_[i] = rope.amplitude * std::sin(angle);
+      cos_[i] = rope.amplitude * cosine;
+    }
+  }
+
+  /// Norms a head if there is a gain, and turns it.
+  void apply(float* out, const float* x, int dim, const float* gain, float epsilon) const {
+    if (gain) {
+      rms_norm(out, x, gain, dim, epsilon);
+    } else {
+      convert(out, x, dim);
+    }
+    for (int i = 0; i < pairs_; i += kLanes) {
+      const int count = std::min(kLanes, pairs_ - i);
+      const Floats first = load(out + i, count);
+      const Floats second = load(out + pairs_ + i, count);
+      const Floats cos = load(cos_ + i, count);
+      const Floats sin = load(sin_ + i, count);
+      store(out + i, fma(first, cos, -second * sin), count);
+      store(out + pairs_ + i, fma(second, cos, first * sin), count);
+    }
+  }
+
+ private:
+  int pairs_;
+  float *cos_, *sin_;
+};
+
+/// Ranks one tile of a row's complete blocks.
+void rank_blocks(const SelectBlocks& op, int r, int first, float* memory, uint32_t* ranks) {
+  const Row& row = op.table.rows[r];
+  const int dim = op.block_keys.dim;
+  const int count = std::min(kTileEntries, op.selection.complete_blocks(row.position) - first);
+  const EntryTile keys(memory, dim);
+  keys.fill({op.block_keys, op.table, row.slot, 0}, count, [&](int i) { return first + i; });
+  alignas(64) float scores[kTileEntries] = {};
+  alignas(64) float dots[kTileEntries];
+  for (int col = 0; col < op.q.cols; col += dim) {
+    keys.dots(op.q.row<float>(r) + col, count, dots);
+    transform(
+        scores, count, [&](Floats sum, Floats x) { return sum + max(Floats{}, x); }, scores, dots);
+  }
+  const float root = std::sqrt(static_cast<float>(dim));
+  for (int i = 0; i < count; ++i) ranks[first + i] = block_rank(scores[i] / root, first + i);
+}
+
+/// Among equal ranks, the later blocks win.
+void keep_best(const uint32_t* ranks, int count, int32_t* kept, int top) {
+  const Cutoff cutoff =
+      find_cutoff(count, [&](int i) { return ranks[i]; }, [&](int) { return 1; }, top);
+  int ties = top - static_cast<int>(cutoff.weight_above);
+  for (int block = count - 1; top > 0; --block) {
+    if (ranks[block] > cutoff.key || (ranks[block] == cutoff.key && ties-- > 0))
+      kept[--top] = block;
+  }
+}
+
+}  // namespace
+
+Kernel plan(const PrepareAttention& op, Planner& planner) {
+  const int dim = op.keys.dim;
+  const auto memory = planner.take_per_thread(dim + Rotation::floats_for(op.rope));
+  return in_parallel(planner, op.q.rows, [=](int r, int thread) {
+    const Row& row = op.table.rows[r];
+    float* key = memory[thread];
+    const Rotation rotation(op.rope, row, 0, key + dim);
+    const int spacing = op.q.cols / op.q_out.cols;
+    for (int col = 0; col < op.q_out.cols; col += dim) {
+      rotation.apply(op.q_out.row<float>(r) + col, op.q.row<float>(r) + col * spacing, dim,
+                     op.q_gain, op.epsilon);
+    }
+    for (int head = 0; head < op.keys.heads; ++head) {
+      rotation.apply(key, op.k.row<float>(r) + head * dim, dim, op.k_gain, op.epsilon);
+      CachedHead{op.keys, op.table, row.slot, head}.write(row.position, key);
+      CachedHead{op.values, op.table, row.slot, head}.write(row.position,
+                                                            op.v.row<float>(r) + head * dim);
+    }
+  });
+}
+
+Kernel plan(const PrepareIndex& op, Planner& planner) {
+  const int dim = op.k.cols;
+  const auto memory = planner.take_per_thread(dim + Rotation::floats_for(op.rope));
+  const Kernel prepare = in_parallel(planner, op.q.rows, [=](int r, int thread) {
+    const Row& row = op.table.rows[r];
+    float* key = memory[thread];
+    const Rotation rotation(op.rope, row, 0, key + dim);
+    for (int col = 0; col < op.q.cols; col += dim) {
+      rotation.apply(op.q_out.row<float>(r) + col, op.q.row<float>(r) + col, dim, op.q_gain,
+                     op.epsilon);
+    }
+    if ((row.position + 1) % op.block_tokens != 0) return;
+    const int back = op.block_tokens - 1;
+    std::fill_n(key, dim, 0.0f);
+    for (int position = row.position - back; position <= row.position; ++position) {
+      add_scaled(key, recall(op.pending, op.k, op.table.runs[row.run], position),
+                 1.0f / static_cast<float>(op.block_tokens), dim);
+    }
+    Rotation(op.rope, row, back, key + dim).apply(key, key, dim, op.k_gain, op.epsilon);
+    CachedHead{op.block_keys, op.table, row.slot, 0}.write(row.position / op.block_tokens, key);
+  });
+  return [=] {
+    prepare();
+    for (const Run& run : std::span(op.table.runs, op.table.run_count)) {
+      remember(op.pending, op.k, run, 0, dim);
+    }
+  };
+}
+
+Kernel plan(const SelectBlocks& op, Planner& planner) {
+  // Rows go in waves of one for each thread. All threads share the scoring even of a lone row.
+  const int wave = std::min(op.q.rows, planner.pool->size());
+  const int64_t most_blocks = op.table.max_context / op.selection.block_tokens;
+  auto* ranks = planner.take<uint32_t>(wave, most_blocks);
+  const auto memory = planner.take_per_thread(EntryTile::floats_for(op.block_keys.dim));
+  return [=, pool = planner.pool] {
+    for (int first = 0; first < op.q.rows; first += wave) {
+      const auto candidates = [&](int i) {
+        const int position = op.table.rows[first + i].position;
+        return op.selection.is_sparse(position) ? op.selection.complete_blocks(position) : 0;
+      };
+      const int rows = std::min(wave, op.q.rows - first);
+      int64_t tiles = 0;
+      for (int i = 0; i < rows; ++i) {
+        tiles = std::max<int64_t>(tiles, ceil_div(candidates(i), kTileEntries));
+      }
+      if (tiles == 0) continue;
+      pool->for_each(tiles * rows, [&](int64_t task, int thread) {
+        const auto i = static_cast<int>(task % rows);
+        const auto block = static_cast<int>(task / rows * kTileEntries);
+        if (block >= candidates(i)) return;
+        rank_blocks(op, first + i, block, memory[thread], ranks + i * most_blocks);
+      });
+      pool->for_each(rows, [&](int i, int) {
+        if (candidates(i) == 0) return;
+        keep_best(ranks + i * most_blocks, candidates(i),
+                  op.selection.blocks.row<int32_t>(first + i), op.selection.blocks.cols);
+      });
+    }
+  };
+}
+
+GODWIT_END_KERNELS
