@@ -128,6 +128,7 @@ std::optional<std::string> read_turn(InterruptGuard& guard, bool interactive) {
     if (guard.take() && !interactive) guard.pass_on();
     if (interactive) show("\n> ");
     std::optional<std::string> line = read_line();
+    if (line && interactive) guard.take();  // a Ctrl-C from before the line is not for its reply
     if (line && !line->empty()) return line;
     if (line) continue;
     if (interactive) show("\n");

@@ -66,7 +66,6 @@ class Benchmark {
       for (double& each : seconds) {
         each = (this->*time)(count);
         for (int slot = 0; slot < sequences; ++slot) engine_.restore(slot, start[slot]);
-        engine_.snapshot(0);  // waits for the restored state to arrive
       }
       std::ranges::sort(seconds);
       return static_cast<double>(count) * sequences / seconds[seconds.size() / 2];
@@ -148,7 +147,7 @@ std::vector<std::vector<int32_t>> trace_sequence(Engine& engine, size_t length) 
 }  // namespace
 
 int64_t BenchmarkOptions::context() const {
-  return int64_t{std::ranges::max(depths)} + std::max(prefill_tokens, decode_tokens);
+  return int64_t{std::ranges::max(depths)} + std::max({prefill_tokens, decode_tokens, 1});
 }
 
 int64_t BenchmarkOptions::extra_cache_tokens() const {

@@ -46,9 +46,7 @@ std::span<const int32_t> Engine::step(Phase phase, std::span<const Feed> feeds) 
   Executable& executable = *compiled(shape).executable;
   upload_inputs(shape, feeds);
   executable.run();
-  // The download is also the wait, without which a prefill could not be timed or cancelled.
-  backend_.download(sampled_.data(), memory_.sampled(),
-                    std::max(shape.outputs, 1) * sizeof(int32_t));
+  wait_for_tokens(shape.outputs);
 
   bool all_finite = true;
   for (int output = 0; const Feed& feed : feeds) {
@@ -135,6 +133,7 @@ void Engine::restore(int slot, const Snapshot& snapshot) {
     backend_.upload(part.data(), &snapshot.state.at(offset), part.size());
     offset += part.size();
   }
+  wait_for_tokens(0);
 }
 
 void Engine::require_in_vocabulary(std::span<const int32_t> tokens) const {
@@ -178,6 +177,11 @@ const Engine::CompiledStep& Engine::compiled(const StepShape& shape) {
   }
   std::rotate(compiled_.begin(), found, found + 1);
   return compiled_.front();
+}
+
+void Engine::wait_for_tokens(int count) {
+  // With no tokens it still waits, or work could be neither timed nor cancelled.
+  backend_.download(sampled_.data(), memory_.sampled(), std::max(count, 1) * sizeof(int32_t));
 }
 
 void Engine::fail_on_bad_logits() const {

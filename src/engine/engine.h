@@ -61,6 +61,7 @@ class Engine {
   StepShape checked_shape(Phase phase, std::span<const Feed> feeds) const;
   void upload_inputs(const StepShape& shape, std::span<const Feed> feeds);
   const CompiledStep& compiled(const StepShape& shape);
+  void wait_for_tokens(int count);
   [[noreturn]] void fail_on_bad_logits() const;
 
   Backend& backend_;

@@ -117,8 +117,10 @@ class Planner {
   /// Names the option behind the largest part that could cover the shortfall.
   std::string remedy(const MemoryPlan& plan) const {
     const size_t shortfall = plan.total() - plan.available;
-    const size_t step = plan.capacity.chunk > kChunkTokens ? plan.scratch + plan.workspace : 0;
-    const size_t slots = options_.slots > 1 ? plan.state : 0;
+    const size_t per_step = plan.scratch + plan.workspace;
+    const bool batch_sizes_step = options_.slots >= plan.capacity.chunk;
+    const size_t step = !batch_sizes_step && plan.capacity.chunk > kChunkTokens ? per_step : 0;
+    const size_t slots = options_.slots > 1 ? plan.state + (batch_sizes_step ? per_step : 0) : 0;
     const size_t largest = std::max({plan.cache, step, slots});
 
     const std::string raise = plan.total() <= free_ ? "raise --gpu-memory, or " : "";

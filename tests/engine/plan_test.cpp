@@ -1,0 +1,131 @@
+#include "engine/generate.h"
+#include "engine/random_tokens.h"
+#include "engine/support.h"
+#include "models/random_checkpoint.h"
+
+namespace godwit {
+namespace {
+
+constexpr size_t kGiB = size_t{1} << 30;
+
+/// Plans for a GPU, which takes no more than an outline.
+class Plan : public testing::Test {
+ protected:
+  Plan() { backend_.posing_as_gpu_with = 64 * kGiB; }
+
+  static ModelConfig long_hybrid() {
+    ModelConfig config = hybrid_config();
+    config.trained_context = 1 << 20;
+    return config;
+  }
+
+  MemoryPlan plan(const PlanOptions& options) const {
+    return plan_memory(model_, backend_, options);
+  }
+
+  WatchedBackend backend_{Device::kCpu};
+  Model model_ = outline_model(*make_random_checkpoint(long_hybrid(), "q8_0"), backend_, {});
+};
+
+TEST_F(Plan, DefaultsToTheTrainedLengthAndTheDevicesChunk) {
+  const MemoryPlan gpu = plan({.slots = 3});
+  EXPECT_EQ(gpu.capacity.context, 1 << 20);
+  EXPECT_EQ(gpu.capacity.pages, 3 << 14);
+  EXPECT_EQ(gpu.capacity.chunk, 8192);
+  EXPECT_GE(gpu.reserve, kGiB / 2);
+  EXPECT_EQ(plan({.useful_context = 300}).capacity.context, 300);
+  EXPECT_EQ(plan({.cache_tokens = 5000}).capacity.context, 5000);
+  EXPECT_EQ(backend_.counts.allocated, 0);
+
+  backend_.posing_as_gpu_with.reset();
+  const MemoryPlan cpu = plan({.context = 1000});
+  EXPECT_EQ(cpu.capacity.chunk, 512);
+  EXPECT_EQ(cpu.reserve, 0);
+}
+
+TEST_F(Plan, CountsTheCacheByPages) {
+  // One attention layer: a key and a value of 128 for each token, and an index key for every four.
+  const size_t page_bytes = (2 * 128 + 128 / 4) * sizeof(float) * kPageTokens;
+  EXPECT_EQ(plan({.precision = Precision::kF32, .context = 65}).cache, 2 * page_bytes);
+  EXPECT_EQ(
+      plan({.precision = Precision::kF32, .slots = 8, .context = 65, .cache_tokens = 640}).cache,
+      10 * page_bytes);
+}
+
+TEST_F(Plan, ShrinksTheChunkAndThenTheContext) {
+  const size_t with_half_chunk = plan({.chunk = 4096}).total();
+  const MemoryPlan tight = plan({.memory_limit = with_half_chunk});
+  EXPECT_EQ(tight.capacity.chunk, 4096);
+  EXPECT_EQ(tight.capacity.context, 1 << 20);
+
+  const size_t limit = plan({.context = 64000, .chunk = 2048}).total();
+  const MemoryPlan tighter = plan({.memory_limit = limit});
+  EXPECT_EQ(tighter.capacity.chunk, 2048);
+  EXPECT_EQ(tighter.capacity.context, 64000);
+
+  const MemoryPlan needy = plan({.needed_context = 66000, .memory_limit = limit});
+  EXPECT_LT(needy.capacity.chunk, 2048);
+  EXPECT_GE(needy.capacity.context, 66000);
+  EXPECT_LE(needy.total(), limit);
+}
+
+TEST_F(Plan, RefusesWhatWasAskedForAndNamesTheRemedy) {
+  const size_t limit = plan({.context = 4096, .chunk = 64}).total();
+  EXPECT_ERROR(plan({.context = 1 << 20, .memory_limit = limit}),
+               "raise --gpu-memory, or lower --ctx");
+  EXPECT_ERROR(plan({.context = 4096, .chunk = 4096, .memory_limit = limit}), "lower --chunk");
+  EXPECT_ERROR(plan({.cache_tokens = 1 << 20, .memory_limit = limit}), "lower --cache-tokens");
+  EXPECT_ERROR(plan({.slots = 1000, .context = 64, .cache_tokens = 64, .memory_limit = limit}),
+               "fewer sequences");
+  EXPECT_ERROR(plan({.memory_limit = 1 << 20}), "--gpu-memory allows 1.0 MiB");
+  backend_.posing_as_gpu_with = 1 << 20;
+  EXPECT_ERROR(plan({}), "has 1.0 MiB; use smaller weights");
+}
+
+TEST_F(Plan, RefusesAbsurdCounts) {
+  EXPECT_ERROR(plan({.context = 0}), "--ctx must be from 1");
+  EXPECT_ERROR(plan({.context = INT32_MAX}), "--ctx must be from 1");
+  EXPECT_ERROR(plan({.chunk = INT32_MAX}), "--chunk must be from 1");
+  EXPECT_ERROR(plan({.slots = -1}), "sequences must be from 1");
+  EXPECT_ERROR(plan({.context = 100, .cache_tokens = 99}), "raise --cache-tokens");
+  EXPECT_ERROR(plan({.slots = kMaxSlots, .context = kMaxContext}), "TiB");
+}
+
+TEST_F(Plan, PinsTheNgramTableForAGpuWhenThereIsRoom) {
+  const size_t table = model_.sizes.ngram_table_bytes;
+  EXPECT_TRUE(plan({.free_host_bytes = 2 * table}).pin_ngram_table);
+  EXPECT_FALSE(plan({.free_host_bytes = table}).pin_ngram_table);
+  EXPECT_FALSE(
+      plan({.ngram_table = NgramPlacement::kMapped, .free_host_bytes = kGiB}).pin_ngram_table);
+  EXPECT_TRUE(
+      plan({.ngram_table = NgramPlacement::kPinned, .free_host_bytes = table}).pin_ngram_table);
+  EXPECT_ERROR(plan({.ngram_table = NgramPlacement::kPinned, .free_host_bytes = table - 1}),
+               "use --ngram-table mapped");
+  backend_.posing_as_gpu_with.reset();
+  EXPECT_FALSE(plan({.context = 64, .free_host_bytes = kGiB}).pin_ngram_table);
+}
+
+TEST(Chunks, EndAtMultiplesOf64UnlessTheyEndThePrompt) {
+  EXPECT_EQ(next_chunk({.chunk = 512}, 0, 1000).rows, 512);
+  EXPECT_EQ(next_chunk({.chunk = 512}, 10, 1000).rows, 502);
+  EXPECT_EQ(next_chunk({.chunk = 100}, 0, 1000).rows, 64);
+  EXPECT_EQ(next_chunk({.chunk = 64}, 63, 1000).rows, 1);
+  EXPECT_EQ(next_chunk({.chunk = 100}, 10, 100).rows, 100);
+  EXPECT_EQ(next_chunk({.chunk = 13}, 60, 1000).rows, 13);
+  EXPECT_EQ(next_chunk({.chunk = 64}, 0, 1).phase, Phase::kPrefill);
+  EXPECT_EQ(next_chunk({.chunk = 1}, 0, 1000).phase, Phase::kDecode);
+}
+
+TEST(RandomTokens, RepeatNoneUntilAllHaveCome) {
+  RandomTokens deck(100);
+  const std::vector<int32_t> first = deck.take(100);
+  const std::vector<int32_t> second = deck.take(100);
+  std::vector<int32_t> all(100);
+  std::iota(all.begin(), all.end(), 0);
+  EXPECT_TRUE(std::is_permutation(all.begin(), all.end(), first.begin()));
+  EXPECT_TRUE(std::is_permutation(all.begin(), all.end(), second.begin()));
+  EXPECT_NE(first, second);
+}
+
+}  // namespace
+}  // namespace godwit

@@ -1,0 +1,104 @@
+// Small random models, and a back end that tests can watch and tamper with.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "backends/devices.h"
+#include "core/support.h"
+#include "engine/memory_plan.h"
+
+namespace godwit {
+
+/// Attention alone: it has no recurrent state.
+inline ModelConfig dense_config() {
+  return {.vocab_size = 512,
+          .hidden_size = 128,
+          .trained_context = 4096,
+          .layers = {TokenMixer::kAttention, TokenMixer::kAttention},
+          .rope = {.dims = 64},
+          .attention = {.heads = 2, .kv_heads = 1, .head_dim = 64},
+          .feed_forward_width = 128};
+}
+
+/// Every kind of state. Selection drops blocks from the 68th token on.
+inline ModelConfig hybrid_config() {
+  ModelConfig config = dense_config();
+  config.architecture = Architecture::kQwen4Exp;
+  config.layers.front() = TokenMixer::kGatedDelta;
+  config.attention = {.heads = 2, .kv_heads = 1, .head_dim = 128, .qk_norm = true, .gated = true};
+  config.moe = {.experts = 8, .experts_used = 3, .width = 64, .shared_width = 64};
+  config.gated_delta = {
+      .key_heads = 1, .value_heads = 2, .key_dim = 128, .value_dim = 128, .conv_taps = 4};
+  config.indexer = {.heads = 4, .head_dim = 128, .block_tokens = 4, .top_blocks = 16};
+  config.hyper_connections = {.streams = 4, .rank = 32};
+  config.ple = {.layer = 1,
+                .ngram_size = 3,
+                .heads_per_ngram = 1,
+                .row_width = 32,
+                .conv_taps = 4,
+                .table_rows = 204,
+                .multipliers = {1000003, 7919, 104729},
+                .head_sizes = {101, 103},
+                .head_offsets = {0, 101}};
+  return config;
+}
+
+/// Passes everything on to a real back end.
+class WatchedBackend final : public Backend {
+ public:
+  struct Counts {
+    size_t allocated = 0, uploads = 0, downloaded = 0, compiles = 0;
+  };
+
+  explicit WatchedBackend(Device device) : real_(open_backend({.device = device, .threads = 1})) {}
+
+  Counts counts;
+  std::optional<size_t> posing_as_gpu_with;      ///< free bytes
+  std::function<void(std::vector<Op>&)> tamper;  ///< sees each program before it is compiled
+
+  std::string name() const override { return real_->name(); }
+  bool is_host() const override { return !posing_as_gpu_with && real_->is_host(); }
+  size_t free_bytes() const override { return posing_as_gpu_with.value_or(real_->free_bytes()); }
+  Numerics numerics(Precision precision) const override { return real_->numerics(precision); }
+
+  Buffer allocate(size_t bytes) override {
+    counts.allocated += bytes;
+    return real_->allocate(bytes);
+  }
+  Buffer allocate_pinned(size_t bytes) override { return real_->allocate_pinned(bytes); }
+  void upload(void* to, const void* from, size_t bytes) override {
+    ++counts.uploads;
+    real_->upload(to, from, bytes);
+  }
+  void download(void* to, const void* from, size_t bytes) override {
+    counts.downloaded += bytes;
+    real_->download(to, from, bytes);
+  }
+
+  size_t packed_bytes(const MatrixShape& of) const override { return real_->packed_bytes(of); }
+  void pack(const StoredMatrix& matrix, void* to) override { real_->pack(matrix, to); }
+  void pack_random(const MatrixShape& shape, RandomWeights random, void* to) override {
+    real_->pack_random(shape, random, to);
+  }
+  void fill_random(const MatrixShape& shape, RandomWeights random, std::byte* pinned) override {
+    real_->fill_random(shape, random, pinned);
+  }
+
+  size_t workspace_bytes(std::span<const Op> ops) const override {
+    return real_->workspace_bytes(ops);
+  }
+  std::unique_ptr<Executable> compile(std::span<const Op> ops, void* workspace) override {
+    ++counts.compiles;
+    std::vector<Op> copy(ops.begin(), ops.end());
+    if (tamper) tamper(copy);
+    return real_->compile(copy, workspace);
+  }
+
+ private:
+  std::unique_ptr<Backend> real_;
+};
+
+}  // namespace godwit

@@ -1,0 +1,354 @@
+"""The commands as a user meets them, on a model whose every reply is known."""
+
+import itertools
+import json
+import math
+import os
+import pty
+import re
+import select
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import tokenizers
+from checkpoints import QWEN4_EXP
+
+END = "<|end|>"
+WIDTH = 320
+# Each token leads to the next in its script, and any other to END. The template repeats the first
+# character of the last message, which so picks the reply.
+SCRIPTS = ["abc", "xyx", "e\x1b[2J", ["t", "<think>", "r", "</think>", "s"]]
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}:{{ m.content }}"
+    "{% if m.role == 'user' %}={{ m.content[0] }}{% else %}<|end|>{% endif %}{% endfor %}"
+)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """A Llama with a token for each byte. Its one layer adds nothing to the embedding."""
+    folder = tmp_path_factory.mktemp("scripted")
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    vocabulary = {symbol: i for i, symbol in enumerate(sorted(byte_level.alphabet()))}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens([END])
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+
+    end = tokenizer.token_to_id(END)
+    successor = np.full(WIDTH, end)
+    for script in SCRIPTS:
+        for token, following in itertools.pairwise(tokenizer.encode("".join(script)).ids):
+            successor[token] = following
+    identity = np.eye(WIDTH, dtype=np.float32)
+    tensors = {
+        "model.embed_tokens": identity,
+        "model.norm": np.ones(WIDTH),
+        "lm_head": 2 * identity[successor].T,
+    }
+    shapes = dict.fromkeys(["input_layernorm", "post_attention_layernorm"], (WIDTH,))
+    shapes |= {f"self_attn.{name}_proj": (64, WIDTH) for name in "qkv"}
+    shapes |= dict.fromkeys(["mlp.gate_proj", "mlp.up_proj"], (64, WIDTH))
+    shapes |= dict.fromkeys(["self_attn.o_proj", "mlp.down_proj"], (WIDTH, 64))
+    tensors |= {f"model.layers.0.{name}": np.zeros(shape) for name, shape in shapes.items()}
+    safetensors.numpy.save_file(
+        {f"{name}.weight": np.ascontiguousarray(t, np.float32) for name, t in tensors.items()},
+        folder / "model.safetensors",
+    )
+    config = {
+        "model_type": "llama",
+        "vocab_size": WIDTH,
+        "hidden_size": WIDTH,
+        "intermediate_size": 64,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "head_dim": 64,
+        "max_position_embeddings": 1 << 17,
+        "tie_word_embeddings": False,
+        "eos_token_id": end,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.fixture
+def call(godwit):
+    def run(*words, status=0, stdin=b"", stdout=subprocess.PIPE):
+        command = [godwit, *map(str, words)]
+        result = subprocess.run(
+            command, input=stdin, stdout=stdout, stderr=subprocess.PIPE, timeout=600, check=False
+        )
+        assert result.returncode == status, result.stderr
+        if status != 0:
+            assert result.stderr.count(b"\n") == 1, result.stderr
+        return result
+
+    return run
+
+
+class Terminal:
+    """The command with a pseudo-terminal for all three streams."""
+
+    def __init__(self, *words):
+        self.pid, self.fd = pty.fork()
+        if self.pid == 0:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            os.execve(words[0], [str(word) for word in words], os.environ | {"TERM": "xterm"})
+        self.unread = b""
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        os.close(self.fd)  # hangs up on the command if it still runs
+
+    def type(self, keys):
+        os.write(self.fd, keys)
+
+    def expect(self, text):
+        """Everything up to and including the next `text`."""
+        while text not in self.unread:
+            assert select.select([self.fd], [], [], 120)[0], self.unread[-200:]
+            self.unread += os.read(self.fd, 1 << 16)
+        before, _, self.unread = self.unread.partition(text)
+        return before + text
+
+    def status(self):
+        return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+
+
+def prompt_tokens(result):
+    return [int(count) for count in re.findall(rb"prompt: (\d+) tokens", result.stderr)]
+
+
+@pytest.mark.parametrize("command", ["run", "eval", "bench", "tokenize", "inspect", "pull"])
+def test_help(call, command):
+    assert command.encode() in call("--help").stdout
+    assert b"MODEL" in call(command, "--help").stdout
+
+
+def test_version(call):
+    assert re.fullmatch(rb"godwit \d+\.\d+\.\d+\n", call("--version").stdout)
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("", "command"),
+        ("fly", "fly"),
+        ("run", "--model"),
+        ("run -m M --colour", "--colour"),
+        ("run -m M -p a -f b", "--file"),
+        ("run -m M --raw --system a", "--raw"),
+        ("run -m M -n 0", "--max-tokens"),
+        ("run -m M --temp nan", "--temp"),
+        ("run -m M --temp -1", "--temp"),
+        ("run -m M --top-p 1.5", "--top-p"),
+        ("run -m M --seed -1", "--seed"),
+        ("run -m M --ctx 99999999999999999999", "--ctx"),
+        ("run -m M --chunk 1.5", "--chunk"),
+        ("run -m M --threads 1000000", "--threads"),
+        ("run -m M --device tpu", "auto|cpu|cuda"),
+        ("run -m M --quantize q2_k", "q8_0|q4_0"),
+        ("run -m M --gpu-memory lots", "--gpu-memory"),
+        ("run -m M --gpu-memory 4X", "--gpu-memory"),
+        ("eval -m M", "--ids"),
+        ("eval -m M --ids a -f b", "--ids"),
+        ("bench", "--random"),
+        ("bench -m M --random C", "--random"),
+        ("bench -m M --mix q8_0", "--random"),
+        ("bench --random C -d 1,x", "--depth"),
+        ("bench --random C --batch 0", "--batch"),
+        ("pull", "MODEL"),
+    ],
+)
+def test_wrong_usage(call, line, named):
+    result = call(*line.split(), status=2)
+    assert named.encode() in result.stderr
+    assert result.stdout == b""
+
+
+def test_the_answer_alone_goes_to_stdout(call, model, device):
+    result = call("run", "-m", model, "--device", device, "-p", "t")
+    assert result.stdout == b"s\n"
+    assert result.stderr.startswith(b"r\n\n[prompt: 8 tokens")
+    assert call("run", "-m", model, "--raw", "-p", "t").stdout == b"<think>r</think>s"
+
+
+def test_a_reply_says_what_cut_it_short(call, model):
+    limited = call("run", "-m", model, "--raw", "-p", "x", "-n", 5)
+    assert (limited.stdout, b"stopped by -n" in limited.stderr) == (b"yxyxy", True)
+    full = call("run", "-m", model, "--raw", "-p", "x", "--ctx", 3)
+    assert (full.stdout, b"context of 3 is full" in full.stderr) == (b"yxy", True)
+
+
+def test_sampling_options(call, model):
+    def reply(*options):
+        return call("run", "-m", model, "--raw", "-p", "x", "-n", 8, *options).stdout
+
+    hot = ["--temp", 50, "--top-k", 0, "--top-p", 1, "--seed"]
+    assert reply(*hot, 1) == reply(*hot, 1) != reply(*hot, 2)
+    for narrowing in (["--min-p", 0.9], ["--top-k", 1], ["--top-p", 0]):
+        assert reply("--temp", 50, *narrowing) == b"yxyxyxyx"
+    assert not reply("--temp", 0, "--presence-penalty", 100).startswith(b"yxy")
+    assert not reply("--temp", 0, "--frequency-penalty", 20).startswith(b"yxyxy")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be"])
+def test_prompt_files_keep_their_bytes(call, model, tmp_path, encoding):
+    text = "é\r\n\0🦤 a"
+    mark = "\ufeff" if encoding.startswith("utf-16") else ""
+    (tmp_path / "prompt").write_bytes((mark + text).encode(encoding))
+    result = call("run", "-m", model, "--raw", "-f", tmp_path / "prompt")
+    assert (result.stdout, prompt_tokens(result)) == (b"bc", [len(text.encode())])
+
+
+def test_stdin_keeps_its_bytes(call, model):
+    text = "\ufeffé\r\n\0 a"
+    oracle = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
+    printed = call("tokenize", "-m", model, stdin=text.encode()).stdout
+    assert json.loads(printed) == oracle.encode(text).ids
+    assert json.loads(call("tokenize", "-m", model).stdout) == []
+    for source in (["-f", "-"], []):
+        result = call("run", "-m", model, "--raw", *source, stdin=text.encode())
+        assert (result.stdout, prompt_tokens(result)) == (b"bc", [len(text.encode())])
+
+
+def test_a_piped_chat_takes_a_turn_from_each_line_and_reuses_the_last(call, model, device):
+    result = call("run", "-m", model, "--device", device, "--system", "S", stdin=b"a\r\n\nb")
+    assert result.stdout == b"bc\nc\n"
+    first = len("system:S|user:a=a")
+    assert prompt_tokens(result) == [first, first + len("assistant:bc|user:b=b")]
+    assert f"({first} reused)".encode() in result.stderr
+
+
+def test_ctrl_c_stops_a_reply_and_keeps_the_chat(godwit, model):
+    with Terminal(godwit, "run", "-m", model) as chat:
+        chat.expect(b"> ")
+        chat.type(b"a\n")
+        assert b"bc\r\n" in chat.expect(b"> ")
+        chat.type(b"x\n")
+        chat.expect(b"yxyxyx")
+        chat.type(b"\x03")
+        assert b"interrupted" in chat.expect(b"> ")
+        chat.type(b"t\n")
+        reply = chat.expect(b"> ")
+        assert b"\x1b[2mr\x1b[0m" in reply
+        assert b"reused" in reply
+        chat.type(b"\x04")
+        assert chat.status() == 0
+
+
+def test_ctrl_c_ends_a_single_reply_as_a_signal(godwit, model):
+    with Terminal(godwit, "run", "-m", model, "-p", "x") as run:
+        run.expect(b"yxyx")
+        run.type(b"\x03")
+        run.expect(b"interrupted")
+        assert run.status() == -signal.SIGINT
+
+
+def test_a_turn_that_does_not_fit_keeps_the_chat(godwit, model):
+    with Terminal(godwit, "run", "-m", model, "--ctx", 20) as chat:
+        chat.expect(b"> ")
+        chat.type(b"a" * 30 + b"\n")
+        assert b"37 tokens, and the context holds 20" in chat.expect(b"> ")
+        chat.type(b"a\n")
+        assert b"bc\r\n" in chat.expect(b"> ")
+
+
+def test_output_cannot_steer_a_terminal(godwit, call, model):
+    with Terminal(godwit, "run", "-m", model, "-p", "e") as run:
+        assert rb"\x1b[2J" in run.expect(b"prompt:")
+    assert call("run", "-m", model, "-p", "e").stdout == b"\x1b[2J\n"
+
+
+def test_a_stdout_that_takes_nothing_is_an_error(godwit, call, model):
+    with open("/dev/full", "wb") as full:
+        for words in (["run", "-p", "a"], ["tokenize"], ["inspect"]):
+            assert b"No space" in call(*words, "-m", model, status=1, stdout=full).stderr
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as broken:
+        assert b"Broken pipe" in call("run", "-m", model, "-p", "x", status=1, stdout=broken).stderr
+    closing = ["sh", "-c", '"$@" >&-', "sh", godwit, "run", "-m", model, "-p", "a"]
+    closed = subprocess.run(closing, capture_output=True, check=False)
+    assert (closed.returncode, closed.stderr) == (1, b"godwit: stdout: Bad file descriptor\n")
+
+
+def test_refusals_give_the_numbers(call, model, tmp_path):
+    def refusal(*words):
+        return call(*words, "-m", model, status=1).stderr.decode()
+
+    (tmp_path / "long").write_text("a" * 101)
+    too_long = refusal("run", "--raw", "-f", tmp_path / "long", "--ctx", 100)
+    assert "long: the prompt has 101 tokens, and the context holds 100" in too_long
+    assert "empty" in refusal("run", "--raw", "-p", "")
+    assert "absent: No such file" in refusal("run", "-f", tmp_path / "absent")
+    assert "--gpu-memory allows 512.0 KiB" in refusal("run", "-p", "a", "--gpu-memory", "0.5MiB")
+    assert "sequence of 110" in refusal("bench", "-p", 10, "-n", 1, "-d", 100, "--ctx", 100)
+
+
+def test_a_context_past_the_trained_length_warns(call, model):
+    command = ["run", "-m", model, "-p", "a", "--ctx", (1 << 17) + 1]
+    assert b"past the 131072 tokens" in call(*command).stderr
+    assert b"warning" not in call(*command, "--yarn", 2).stderr
+
+
+def test_eval_cuts_windows_and_saves_every_row(call, model, device, tmp_path):
+    (tmp_path / "text").write_text("abcxyxy")
+    saved = tmp_path / "logits.safetensors"
+    command = ["eval", "-m", model, "--device", device, "--precision", "f32", "--json"]
+    command += ["-f", tmp_path / "text"]
+    report = json.loads(call(*command, "--ctx", 3, "--save-logits", saved).stdout)
+    assert (report["tokens"], report["windows"], report["scored"]) == (7, 3, 4)
+    assert report["perplexity"] == pytest.approx(1)
+    logits = safetensors.numpy.load_file(saved)["logits"]
+    assert logits.shape == (7, WIDTH)
+    # As one window, the x that follows c costs the whole of a logit.
+    whole = json.loads(call(*command).stdout)
+    assert math.log(whole["perplexity"]) == pytest.approx(logits.max() / 6)
+
+
+@pytest.mark.parametrize(
+    "content", ["", "{}", "[]", "[1]", "[1, 320]", "[1, -1]", "[1, 2.5]", '[1, "2"]', "[1, [2]]"]
+)
+def test_eval_names_a_bad_ids_file(call, model, tmp_path, content):
+    (tmp_path / "ids.json").write_text(content)
+    assert b"ids.json" in call("eval", "-m", model, "--ids", tmp_path / "ids.json", status=1).stderr
+
+
+def test_commands_that_need_no_tokenizer(call, model, tmp_path):
+    for name in ["config.json", "model.safetensors"]:
+        (tmp_path / name).write_bytes((model / name).read_bytes())
+    (tmp_path / "ids.json").write_text("[1, 2, 3]")
+    assert b"perplexity" in call("eval", "-m", tmp_path, "--ids", tmp_path / "ids.json").stdout
+    assert b"decode tok/s" in call("bench", "-m", tmp_path, "-p", 8, "-n", 2).stdout
+    listing = call("inspect", "-m", tmp_path, "--ctx", 77).stdout.decode()
+    assert re.search(r"F32 +\[320, 320\] +400.0 KiB +lm_head.weight", listing)
+    assert re.search(r"Memory plan on .*\n +context +77\n", listing)
+    assert call("pull", tmp_path).stdout.decode() == f"{tmp_path}\n"
+    assert b"tokenizer" in call("run", "-m", tmp_path, "-p", "a", status=1).stderr
+
+
+def test_bench_checks_and_times_a_random_model(call, device, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN4_EXP))
+    command = ["bench", "--random", tmp_path / "config.json", "--device", device, "--json"]
+    result = call(*command, "-p", 70, "-n", 3, "-d", "130,0", "--batch", 2, "--ctx", 200, "--check")
+    assert re.findall(rb"^decode +(\d+)", result.stderr, re.MULTILINE) == [b"1", b"4", b"32"]
+    shallow, deep = json.loads(result.stdout)
+    assert (shallow["depth"], deep["depth"]) == (0, 130)
+    assert deep["bytes_per_token"] > shallow["bytes_per_token"]
+    assert 0 < deep["check_error"] < 0.02
+    assert set(deep["experts_touched"]) == {"4", "32"}
+    assert deep["device"]
+    assert all(deep[key] > 0 for key in ["prefill_tok_s", "decode_tok_s", "peak_bytes", "load_s"])
+
+    (wide,) = json.loads(call(*command, "-p", 0, "-n", 2, "--mix", "bf16").stdout)
+    assert wide["prefill_tok_s"] is None
+    assert wide["bytes_per_token"] > shallow["bytes_per_token"]

@@ -1,0 +1,70 @@
+"""Whole replies and perplexities of trained models."""
+
+import json
+import re
+import subprocess
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def tiny(shared):
+    return shared / "models" / "tiny-flash-next"
+
+
+@pytest.fixture(scope="module")
+def expected(tiny):
+    """What transformers gives in float32."""
+    return json.loads((tiny / "expected.json").read_text())
+
+
+def talk(text, *command):
+    words = [str(word) for word in command]
+    done = subprocess.run(words, input=text.encode(), capture_output=True, timeout=900, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.decode(), done.stderr.decode()
+
+
+def test_greedy_replies_match_transformers(godwit, tiny, expected, device):
+    command = [godwit, "run", "-m", tiny, "--device", device, "--precision", "f32", "--temp", 0]
+    assert expected["cases"]
+    for case in expected["cases"]:
+        ids, _ = talk(case["prompt"], godwit, "tokenize", "-m", tiny)
+        assert json.loads(ids) == case["prompt_ids"], case["name"]
+        reply, figures = talk(case["prompt"], *command, "--raw", "-n", case["max_new_tokens"])
+        assert reply == case["greedy_text"].removesuffix("<|im_end|>"), case["name"]
+        assert f"reply: {len(case['greedy_ids'])} tokens" in figures, case["name"]
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("f32", 1e-3), ("fast", 1e-2)])
+def test_perplexity_matches_transformers(godwit, tiny, expected, device, precision, tolerance):
+    command = [godwit, "eval", "-m", tiny, "-f", tiny / "heldout.txt", "--ctx", 1024, "--json"]
+    report = json.loads(talk("", *command, "--device", device, "--precision", precision)[0])
+    assert report["scored"] == 3117
+    assert report["perplexity"] == pytest.approx(expected["perplexity"]["windowed"], rel=tolerance)
+
+
+# The template and these digits add 27 tokens or so, and blocks are dropped from the 132nd on.
+@pytest.mark.parametrize(("filler", "chunk"), [(250, 1), (330, 64), (3000, 13), (11000, 512)])
+def test_a_planted_code_is_recalled(godwit, tiny, device, filler, chunk):
+    lines = (tiny / "heldout.txt").read_text()[:filler].rpartition("\n")[0]
+    command = [godwit, "run", "-m", tiny, "--device", device, "--chunk", chunk, "--temp", 0]
+    prompt = f"The code is 7306.\n{lines}\nWhat is the code?"
+    assert talk(prompt, *command, "--no-think", "-f", "-")[0] == "The code is 7306.\n"
+
+
+def test_a_chat_builds_on_its_recurrent_state(godwit, tiny, device):
+    command = [godwit, "run", "-m", tiny, "--device", device, "--seed", 1]
+    answers, aside = talk("Count to 3\nRepeat: héllo 🎉\n", *command)
+    assert answers == "1, 2, 3\nhéllo 🎉\n"
+    assert aside.startswith("I will count from 1 to 3.\n")
+    prompt, reply = map(int, re.search(r"prompt: (\d+) .* reply: (\d+)", aside).groups())
+    assert f"({prompt + reply - 1} reused)" in aside
+
+
+def test_a_real_model_holds_a_conversation(godwit, hub_model, device):
+    turns = "My name is Ada. What is the capital of France?\nWhat is my name?\n"
+    command = [godwit, "run", "-m", hub_model, "--device", device, "--temp", 0, "-n", 20]
+    answers, figures = talk(turns, *command)
+    assert re.search(r"Paris.*\n.*Ada", answers, re.DOTALL), answers
+    assert "reused" in figures
