@@ -1,10 +1,11 @@
 #include "cli/arguments.h"
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <charconv>
-#include <cstdlib>
 #include <limits>
 #include <memory>
+#include <sstream>
 
 #include "cli/commands.h"
 #include "cli/console.h"
@@ -270,9 +271,21 @@ void add_inspect(CLI::App& app, Action& action) {
 void add_pull(CLI::App& app, Action& action) {
   const auto model = std::make_shared<std::string>();
   Options add(app, "pull", "Download or update a model, and print its local path");
-  add.heading("Arguments");
   add_model(add, *model, "MODEL")->type_name("")->required();
   on_parsed(add, action, model, pull);
+}
+
+/// A word that was not understood comes first: it is often why something else seems to be missing.
+std::string explain(const CLI::App& app, const CLI::ParseError& error) {
+  const std::vector<CLI::App*> commands = app.get_subcommands();
+  const std::vector<std::string> unknown = app.remaining(true);
+  std::string problem = error.what();
+  if (!unknown.empty()) {
+    problem = fmt::format("'{}' is not {}", unknown.front(),
+                          commands.empty() ? "a command" : "an option here");
+  }
+  return fmt::format("{} (see godwit {}--help)", problem,
+                     commands.empty() ? "" : commands.front()->get_name() + " ");
 }
 
 }  // namespace
@@ -280,14 +293,14 @@ void add_pull(CLI::App& app, Action& action) {
 Action parse_arguments(int argc, const char* const* argv) {
   CLI::App app("Runs language models at long context, on one GPU or on the CPU.", "godwit");
   app.set_version_flag("--version", "godwit " GODWIT_VERSION);
-  app.footer(
-      "Try: godwit run -m Qwen/Qwen3.5-0.8B -p \"Why do godwits fly so far?\"\n"
-      "godwit COMMAND --help lists a command's options.");
   app.require_subcommand(0, 1);
   Action action;
   for (const auto add : {add_run, add_eval, add_bench, add_tokenize, add_inspect, add_pull}) {
     add(app, action);
   }
+  app.footer(
+      "Try: godwit run -m Qwen/Qwen3.5-0.8B -p \"Why do godwits fly so far?\"\n"
+      "godwit COMMAND --help lists a command's options.");
 
   try {
     app.parse(argc, argv);
@@ -297,9 +310,7 @@ Action parse_arguments(int argc, const char* const* argv) {
     app.exit(request, text);
     return [text = text.str()] { print(text); };
   } catch (const CLI::ParseError& error) {
-    const std::vector<CLI::App*> chosen = app.get_subcommands();
-    throw UsageError(fmt::format("{} (see godwit {}--help)", error.what(),
-                                 chosen.empty() ? "" : chosen.front()->get_name() + " "));
+    throw UsageError(explain(app, error));
   }
   return action;
 }

@@ -111,13 +111,15 @@ nlohmann::json or_null(const std::optional<double>& value) {
 void bench(const BenchOptions& options) {
   const PlannedModel planned(options.model);
   Backend& backend = planned.backend();
-  const BenchmarkOptions timings{.prefill_tokens = options.prefill_tokens.value_or(
-                                     backend.is_host() ? kHostPrefill : kDevicePrefill),
-                                 .decode_tokens = options.decode_tokens,
-                                 .depths = options.depths,
-                                 .batch = options.batch,
-                                 .repeats = options.repeats,
-                                 .sampler = default_sampler(options.model, planned)};
+  const BenchmarkOptions timings{
+      .prefill_tokens =
+          options.prefill_tokens.value_or(backend.is_host() ? kHostPrefill : kDevicePrefill),
+      .decode_tokens = options.decode_tokens,
+      .depths = options.depths,
+      .batch = options.batch,
+      .warm_ups = backend.is_host() ? 1 : 2,  // a GPU records a step when it runs a second time
+      .repeats = options.repeats,
+      .sampler = default_sampler(options.model, planned)};
   const MemoryPlan plan = planned.plan(plan_options(options, timings, planned.config()));
 
   const size_t free_at_start = backend.free_bytes();

@@ -118,6 +118,10 @@ void report_error(std::string_view line) {
   show(fmt::format("godwit: {}\n", flat));
 }
 
+std::string counted(int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
 std::string read_input(const std::string& path) {
   if (path != "-") return read_text_file(path);
   std::string bytes;

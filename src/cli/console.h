@@ -29,6 +29,9 @@ void show_dim(std::string_view text);
 void warn(std::string_view line);
 void report_error(std::string_view line);
 
+/// As in "1 token" or "2 tokens".
+std::string counted(int64_t count, std::string_view noun);
+
 /// A file's text as read_text_file gives it, or for "-" the bytes of stdin.
 std::string read_input(const std::string& path);
 

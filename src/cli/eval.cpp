@@ -1,4 +1,3 @@
-#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
@@ -33,9 +32,9 @@ std::vector<int32_t> read_tokens(const EvalOptions& options, const PlannedModel&
       options.ids_file ? read_ids(path, planned.config().vocab_size)
                        : load_text_assets(planned.path()).tokenizer.encode(read_input(path));
   // One token has logits, but nothing to be scored on.
-  const size_t fewest = options.logits_file ? 1 : 2;
-  require(tokens.size() >= fewest, "{}: expected at least {} tokens, found {}", path, fewest,
-          tokens.size());
+  const int fewest = options.logits_file ? 1 : 2;
+  require(std::ssize(tokens) >= fewest, "{}: expected at least {}, found {}", path,
+          counted(fewest, "token"), tokens.size());
   return tokens;
 }
 
@@ -73,8 +72,8 @@ void eval(const EvalOptions& options) {
                                    {"context", plan.capacity.context}};
     print(report.dump() + "\n");
   } else {
-    print(fmt::format("perplexity {:.4f} ({} tokens scored, in {} window{} of up to {})\n",
-                      result.value, result.scored, result.windows, result.windows == 1 ? "" : "s",
+    print(fmt::format("perplexity {:.4f} ({} scored, in {} of up to {})\n", result.value,
+                      counted(result.scored, "token"), counted(result.windows, "window"),
                       plan.capacity.context));
   }
 }

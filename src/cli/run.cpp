@@ -22,10 +22,10 @@ Chat start_chat(const RunOptions& options) {
 }
 
 std::string describe(const Generation& reply, const Sampler& sampler, int context) {
-  std::string line = fmt::format("prompt: {} tokens", reply.reused + reply.prefilled);
+  std::string line = "prompt: " + counted(reply.reused + reply.prefilled, "token");
   if (reply.reused > 0) line += fmt::format(" ({} reused)", reply.reused);
-  line += fmt::format(", {:.1f} tokens/s; reply: {} tokens",
-                      reply.prefilled / reply.prefill_seconds, reply.generated);
+  line += fmt::format(", {:.1f} tokens/s; reply: {}", reply.prefilled / reply.prefill_seconds,
+                      counted(reply.generated, "token"));
   if (reply.generated > 1) {
     line += fmt::format(", {:.1f} tokens/s", (reply.generated - 1) / reply.decode_seconds);
   }

@@ -158,7 +158,7 @@ int64_t BenchmarkOptions::extra_cache_tokens() const {
 void run_benchmark(Engine& engine, const BenchmarkOptions& options,
                    const std::function<void(const Rates&)>& report, const Progress& progress) {
   Benchmark benchmark(engine, options);
-  benchmark.warm_up();
+  for (int i = 0; i < options.warm_ups; ++i) benchmark.warm_up();
   for (const int depth : std::set(options.depths.begin(), options.depths.end())) {
     benchmark.extend_to(depth, progress);
     report(benchmark.measure(depth));

@@ -15,6 +15,7 @@ struct BenchmarkOptions {
   int decode_tokens = 0;   ///< in each sequence; 0 leaves decoding out
   std::vector<int> depths = {0};
   int batch = 1;
+  int warm_ups = 1;
   int repeats = 1;
   Sampler sampler;
 

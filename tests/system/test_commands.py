@@ -141,7 +141,8 @@ def test_version(call):
     ("line", "named"),
     [
         ("", "command"),
-        ("fly", "fly"),
+        ("fly -m M", "'fly' is not a command"),
+        ("run --modle M", "--modle"),
         ("run", "--model"),
         ("run -m M --colour", "--colour"),
         ("run -m M -p a -f b", "--file"),
