@@ -32,27 +32,27 @@ bool print_number(const Value& value, Text& out) {
 
 // Appends `text` in quotes. `escape(code)` spells a character, or is empty to keep it as it is.
 template <class Escape>
-void print_quoted(std::string_view text, char quote, const Escape& escape, Text& out) {
+void print_quoted(const Text& text, char quote, const Escape& escape, Text& out) {
   spend_steps(text.size() / 2);
   out.append({&quote, 1});
   size_t done = 0;
   for (size_t at = 0; at < text.size();) {
-    const Utf8Char next = decode_utf8(text, at);
+    const Utf8Char next = decode_utf8(text.view(), at);
     std::string escaped;
     if (next.code == '\\' || next.code == static_cast<char32_t>(quote)) {
-      escaped = {'\\', text[at]};
+      escaped = {'\\', text.view()[at]};
     } else if (next.code < ' ' || next.code > '~') {
       escaped = escape(static_cast<uint32_t>(next.code));
     }
     if (!escaped.empty()) {
       spend_steps(4);
-      out.append(text.substr(done, at - done));
+      out.append(text, done, at);
       out.append(escaped);
       done = at + next.size;
     }
     at += next.size;
   }
-  out.append(text.substr(done));
+  out.append(text, done);
   out.append({&quote, 1});
 }
 
@@ -80,7 +80,7 @@ std::string json_escape(uint32_t code, bool ensure_ascii) {
 void print_repr(const Value& value, Text& out) {
   if (const Text* text = value.text()) {
     const auto has = [&](char c) { return text->view().find(c) != std::string_view::npos; };
-    print_quoted(text->view(), has('\'') && !has('"') ? '"' : '\'', python_escape, out);
+    print_quoted(*text, has('\'') && !has('"') ? '"' : '\'', python_escape, out);
   } else if (value.is<Undefined>()) {
     out.append("Undefined");
   } else {
@@ -118,7 +118,7 @@ class JsonWriter {
     const auto* real = value.get<double>();
     if (value.text()) {
       const auto escape = [&](uint32_t code) { return json_escape(code, style_.ensure_ascii); };
-      print_quoted(value.text()->view(), '"', escape, out_);
+      print_quoted(*value.text(), '"', escape, out_);
     } else if (value.list()) {
       write_container("[", value.list()->items, "]");
     } else if (value.dict()) {

@@ -9,7 +9,7 @@
 
 namespace godwit::jinja {
 
-/// Who wrote a byte. Anything computed, such as JSON, counts as the user's.
+/// Who wrote a byte. What a builtin makes up, such as JSON's punctuation, counts as the user's.
 enum class Author : char { kUser, kTemplate };
 
 /// UTF-8 in which each byte remembers its author through slicing and joining. That is how control
