@@ -121,13 +121,18 @@ def test_weights_decode_exactly_as_in_the_gguf_package(godwit, device, tmp_path,
 
 @pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q4_0], ids=lambda kind: kind.name)
 def test_quantize_rounds_as_the_gguf_package_does(godwit, device, tmp_path, kind):
-    head = random_weights(Type.BF16, (256, 256), 1, seed=0)  # coarse enough to land on ties
-    file = head_probe(tmp_path / "probe.gguf", head, Type.BF16, 256)
-    ids = list(range(256))
-    decoded = f32_logits(godwit, file, ids, tmp_path, device, "--quantize", kind.name.lower()).T
-    expected = gguf.dequantize(gguf.quantize(gguf.dequantize(head, Type.BF16), kind), kind)
-    # The quantised one-hot embedding may be off by a rounding; a wrong scale is off by 2^-11.
-    np.testing.assert_allclose(decoded, expected, rtol=1e-6)
+    def encode(name, values):
+        per_token = name in ("token_embd.weight", "output.weight")  # these keep 8 bits
+        return gguf_export.as_type(Type.Q8_0 if per_token else kind)(name, values)
+
+    model = reference(godwit, "llama")
+    file = export(model.folder, tmp_path / "model.gguf", encode)
+    np.testing.assert_array_equal(
+        f32_logits(
+            godwit, model.folder, model.ids, tmp_path, device, "--quantize", kind.name.lower()
+        ),
+        f32_logits(godwit, file, model.ids, tmp_path, device),
+    )
 
 
 @pytest.mark.parametrize("first", [0, 3, 6])

@@ -7,7 +7,7 @@ import struct
 
 import numpy as np
 import pytest
-from checkpoints import assert_exact, godwit_logits, reference, run_eval
+from checkpoints import assert_exact, cache_folder, cached, godwit_logits, reference, run_eval
 from gguf_export import Type, as_type, export
 
 SHARD = "model-00002-of-00003.safetensors"
@@ -262,8 +262,10 @@ def test_misaligned_shards_behind_links(folder, accepted, tmp_path):
     accepted(folder)
 
 
-def test_a_checkpoint_saved_again_by_transformers(model, accepted, tmp_path):
-    from transformers import AutoModelForCausalLM
+def test_a_checkpoint_saved_again_by_transformers(godwit, model, accepted):
+    def save(out):
+        from transformers import AutoModelForCausalLM
 
-    AutoModelForCausalLM.from_pretrained(model.folder).save_pretrained(tmp_path / "saved")
-    accepted(tmp_path / "saved")
+        AutoModelForCausalLM.from_pretrained(model.folder).save_pretrained(out)
+
+    accepted(cached(cache_folder(godwit) / "saved-again", model.folder.name, save))
