@@ -1,6 +1,7 @@
 #include "text/tokenizer.h"
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <map>
 
@@ -73,19 +74,13 @@ class AddedTokenMatcher {
   std::array<bool, 256> starts_{};
 };
 
-const TokenizerSpec& validated(const TokenizerSpec& spec) {
-  for (const AddedToken& token : spec.added) {
-    require(!token.text.empty() && token.text.size() <= kMaxAddedTokenBytes,
-            "{}: added token {} has {} bytes, not 1 to {}", spec.origin, token.id,
-            token.text.size(), kMaxAddedTokenBytes);
-  }
-  return spec;
-}
-
 // Plain ranges refer to the text as given, so control tokens are found before NFC moves it.
 std::vector<AddedToken> added_tokens(const TokenizerSpec& spec, bool normalized) {
   std::vector<AddedToken> tokens;
   for (AddedToken token : spec.added) {
+    require(!token.text.empty() && token.text.size() <= kMaxAddedTokenBytes,
+            "{}: added token {} has {} bytes, not 1 to {}", spec.origin, token.id,
+            token.text.size(), kMaxAddedTokenBytes);
     if ((token.normalized && !(token.control && spec.nfc)) != normalized) continue;
     if (normalized && spec.nfc) token.text = to_nfc(token.text);
     tokens.push_back(std::move(token));
@@ -123,8 +118,7 @@ struct Tokenizer::Pipeline {
   std::map<std::string, int32_t, std::less<>> control_ids;
 };
 
-Tokenizer::Tokenizer(const TokenizerSpec& spec)
-    : pipeline_(std::make_shared<Pipeline>(validated(spec))) {
+Tokenizer::Tokenizer(const TokenizerSpec& spec) : pipeline_(std::make_shared<Pipeline>(spec)) {
   for (const auto* frame : {&spec.prefix, &spec.suffix}) {
     for (const int32_t id : *frame) {
       require(!bytes(id).empty(), "{}: token {}, which frames every text, is not in the vocabulary",

@@ -67,41 +67,47 @@ DATA = {
     "tools": TOOLS,
 }
 EXPRESSIONS = r"""
-1 + 2 * 3 - 4, 7 // 2, -7 // 2, 7 % -3, -7 % 3, 7 / 2, 2 ** 10, 2 ** -1, -2 ** 2, 7.5 // 2, -7.5 % 2
-1.0, 1e16, 1e15, 0.0001, 0.00001, 1 / 3, -0.0, 1_000, 1e308 * n[0], true + 1, +n[0], 2 ** 3 ** 2
-'a' ~ 1 ~ none ~ missing ~ [1], 'ab' * 2, 2 * [0], 'x' * -1, n + [4], 2 * 3 ~ 4, 'a' 'b' "c"
-'\n\t\\\'\x41\u00e9\U0001f9a4\101\q', "}}", {'a': {'b': 1}}, (), (1,), [1, ], {1: 2, none: 3}
-1 < 2 < 3, 3 > 2 > 2, 1 == 1.0, 1 == true, 'a' != 'b', [1, 2] <= [1, 3], (1, 2) == [1, 2], d == d
-'ll' in s, 2 in n, 'b' in d, 'z' not in d, 1 in missing, not 1 in n, '' in '', missing == none
-0 or 'x', 1 and [], '' and 1, not n, none or missing, 1 if n else 2, 1 if 0, 1 if 0 else 2 if 0 else 3
-n[0], n[-1], n[5], n.1, s[2], s[-1], d['A'][2], d.b, d.z, d['items'], none.x, n['x'], [n].0.1
-n[1:], n[:-1], n[::-1], n[5:], n[-9:9], n[2:0:-1], n[::2], s[1:4], s[::-2], s[4:1], ''[::-1], n[none:1]
-s.strip(), s.lstrip(), s.rstrip(), s.strip(' H\u3000'), 'éaé'.strip('é'), s.strip(''), '\x1c\x85a'.strip()
-s.split(), s.split('l'), s.split('l', 1), ' a  b c '.split(none, 1), ''.split(), ''.split(','), s.split(sep='ö')
-s.startswith(' H'), s.endswith(('x', '\u3000')), s.upper(), s.lower(), 'éA b'.capitalize(), 'ab cD'.title()
-s.replace('l', 'L'), s.replace('l', '', 2), 'éa'.replace('', '-'), ''.replace('', '-'), s.find('w'), s.find('z')
-'-'.join(['a', 'b']), '{}:{{{}}}'.format(1, 'a'), '{1}{0}{x}'.format('a', 'b', x=n), s['upper']()
-d.get('b'), d.get('z'), d.get('z', 0), d.keys() | list, d.values() | list, d.items() | list, d | items | list
-s | trim, 1 | trim, 'xax' | trim('x'), s | length, d | count, missing | length, missing | items | list
-missing | default('x'), none | default('x'), '' | d('x', true), missing | default, n | string, 1 | safe ~ 'a'
-s | upper, 'Ab' | lower, 'ab cd' | capitalize, 'ab cd' | title, 121 | replace(1, 3), -1 | abs, -1.5 | abs
-'12' | int, ' 1.9 ' | int, 'x' | int, 'x' | int(7), 2.9 | int, none | int, '1e3' | float, 2 | float, 'x' | float
-'a\n\nb\n' | indent, 'a\r\nb' | indent(2, true), 'a\n\nb' | indent('>', blank=true), '' | indent(first=true)
-n | first, n | last, [] | first, s | first, 'ab' | list, d | list, n | reverse | list, 'aé' | reverse
-n | join, n | join(', '), people | join('/', attribute='name'), n | min, n | max, people | max(attribute='age')
-n | sort, n | sort(reverse=true), people | sort(attribute='name'), ['a', 'B'] | sort(case_sensitive=true)
+1 + 2 * 3 - 4, 7 // 2, -7 // 2, 7 % -3, -7 % 3, 7 / 2, 2 ** 10, 2 ** -1, -2 ** 2, 7.5 // 2
+-7.5 % 2, 1.0, 1e16, 1e15, 0.0001, 0.00001, 1 / 3, -0.0, 1_000, 1e308 * n[0], true + 1, +n[0]
+2 ** 3 ** 2, 'a' ~ 1 ~ none ~ missing ~ [1], 'ab' * 2, 2 * [0], 'x' * -1, n + [4], 2 * 3 ~ 4
+'a' 'b' "c", '\n\t\\\'\x41\u00e9\U0001f9a4\101\q', "}}", {'a': {'b': 1}}, (), (1,), [1, ]
+{1: 2, none: 3}, 1 < 2 < 3, 3 > 2 > 2, 1 == 1.0, 1 == true, 'a' != 'b', [1, 2] <= [1, 3]
+(1, 2) == [1, 2], d == d, 'll' in s, 2 in n, 'b' in d, 'z' not in d, 1 in missing, not 1 in n
+'' in '', missing == none, 0 or 'x', 1 and [], '' and 1, not n, none or missing, 1 if n else 2
+1 if 0, 1 if 0 else 2 if 0 else 3, n[0], n[-1], n[5], n.1, s[2], s[-1], d['A'][2], d.b, d.z
+d['items'], none.x, n['x'], [n].0.1, n[1:], n[:-1], n[::-1], n[5:], n[-9:9], n[2:0:-1], n[::2]
+s[1:4], s[::-2], s[4:1], ''[::-1], n[none:1], s.strip(), s.lstrip(), s.rstrip()
+s.strip(' H\u3000'), 'éaé'.strip('é'), s.strip(''), '\x1c\x85a'.strip(), s.split(), s.split('l')
+s.split('l', 1), ' a  b c '.split(none, 1), ''.split(), ''.split(','), s.split(sep='ö')
+s.startswith(' H'), s.endswith(('x', '\u3000')), s.upper(), s.lower(), 'éA b'.capitalize()
+'ab cD'.title(), s.replace('l', 'L'), s.replace('l', '', 2), 'éa'.replace('', '-')
+''.replace('', '-'), s.find('w'), s.find('z'), '-'.join(['a', 'b']), '{}:{{{}}}'.format(1, 'a')
+'{1}{0}{x}'.format('a', 'b', x=n), s['upper'](), d.get('b'), d.get('z'), d.get('z', 0)
+d.keys() | list, d.values() | list, d.items() | list, d | items | list, s | trim, 1 | trim
+'xax' | trim('x'), s | length, d | count, missing | length, missing | items | list
+missing | default('x'), none | default('x'), '' | d('x', true), missing | default, n | string
+1 | safe ~ 'a', s | upper, 'Ab' | lower, 'ab cd' | capitalize, 'ab cd' | title, 121 | replace(1, 3)
+-1 | abs, -1.5 | abs, '12' | int, ' 1.9 ' | int, 'x' | int, 'x' | int(7), 2.9 | int, none | int
+'1e3' | float, 2 | float, 'x' | float, 'a\n\nb\n' | indent, 'a\r\nb' | indent(2, true)
+'a\n\nb' | indent('>', blank=true), '' | indent(first=true), n | first, n | last, [] | first
+s | first, 'ab' | list, d | list, n | reverse | list, 'aé' | reverse, n | join, n | join(', ')
+people | join('/', attribute='name'), n | min, n | max, people | max(attribute='age'), n | sort
+n | sort(reverse=true), people | sort(attribute='name'), ['a', 'B'] | sort(case_sensitive=true)
 d | dictsort, {'a': 2, 'b': 1} | dictsort(by='value'), ['a', 'A', 1, 1, 'b'] | unique | list
-people | map(attribute='name') | list, people | map(attribute='pet', default=0) | list, n | map('string') | join
-n | select('odd') | list, n | reject('equalto', 1) | list, [0, 1] | select | list, none | select | list
-people | selectattr('pet') | list, people | rejectattr('age', '>', 25) | map(attribute='pet.kind') | list
-'yes' if [] | select else 'no', n | select('in', [1, 2]) | list, ['ab'] | map('replace', 'a', 'c') | list
-d | tojson, tools | tojson, tools | tojson(indent=2), [[], {}] | tojson(indent=0), {1: 2, none: 1e16} | tojson
-odd, odd | tojson, odd | tojson(ensure_ascii=true), d | tojson(sort_keys=true, separators=(',', ':')), tools
-s is string, n is iterable, d is mapping, d is sequence, 1 is iterable, missing is iterable, n is not mapping
-missing is defined, missing is undefined, none is none, 1 is true, true is true, 0 is false, true is boolean
-true is number, true is integer, 1.0 is float, 4 is even, 4 is divisibleby 2, 4 is divisibleby(3), 1 is in n
-false is sameas false, 0 is sameas false, n is sameas n, 1 is lt 2, 1 is ge(2), 1 is ne 1, d.items is defined
-range(3) | list, range(1, 7, 2) | list, range(3, 0, -1) | list, dict(a=1), dict(d, b=2), strftime_now('%%')
+people | map(attribute='name') | list, people | map(attribute='pet', default=0) | list
+n | map('string') | join, n | select('odd') | list, n | reject('equalto', 1) | list
+[0, 1] | select | list, none | select | list, people | selectattr('pet') | list
+people | rejectattr('age', '>', 25) | map(attribute='pet.kind') | list
+'yes' if [] | select else 'no', n | select('in', [1, 2]) | list
+['ab'] | map('replace', 'a', 'c') | list, d | tojson, tools | tojson, tools | tojson(indent=2)
+[[], {}] | tojson(indent=0), {1: 2, none: 1e16} | tojson, odd, odd | tojson
+odd | tojson(ensure_ascii=true), d | tojson(sort_keys=true, separators=(',', ':')), tools
+s is string, n is iterable, d is mapping, d is sequence, 1 is iterable, missing is iterable
+n is not mapping, missing is defined, missing is undefined, none is none, 1 is true, true is true
+0 is false, true is boolean, true is number, true is integer, 1.0 is float, 4 is even
+4 is divisibleby 2, 4 is divisibleby(3), 1 is in n, false is sameas false, 0 is sameas false
+n is sameas n, 1 is lt 2, 1 is ge(2), 1 is ne 1, d.items is defined, range(3) | list
+range(1, 7, 2) | list, range(3, 0, -1) | list, dict(a=1), dict(d, b=2), strftime_now('%%')
 bos_token, eos_token, documents, add_generation_prompt, messages
 """.strip().splitlines()
 STATEMENTS = [
