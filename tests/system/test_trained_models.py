@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 
+import checkpoints
 import pytest
 
 
@@ -44,7 +45,7 @@ def test_perplexity_matches_transformers(godwit, tiny, expected, device, precisi
     assert report["perplexity"] == pytest.approx(expected["perplexity"]["windowed"], rel=tolerance)
 
 
-# The template and these digits add 27 tokens or so, and blocks are dropped from the 132nd on.
+# Selection drops blocks from the 132nd token on. The filler is counted in characters.
 @pytest.mark.parametrize(("filler", "chunk"), [(250, 1), (330, 64), (3000, 13), (11000, 512)])
 def test_a_planted_code_is_recalled(godwit, tiny, device, filler, chunk):
     lines = (tiny / "heldout.txt").read_text()[:filler].rpartition("\n")[0]
@@ -62,9 +63,33 @@ def test_a_chat_builds_on_its_recurrent_state(godwit, tiny, device):
     assert f"({prompt + reply - 1} reused)" in aside
 
 
-def test_a_real_model_holds_a_conversation(godwit, hub_model, device):
-    turns = "My name is Ada. What is the capital of France?\nWhat is my name?\n"
-    command = [godwit, "run", "-m", hub_model, "--device", device, "--temp", 0, "-n", 20]
-    answers, figures = talk(turns, *command)
-    assert re.search(r"Paris.*\n.*Ada", answers, re.DOTALL), answers
+def chat_with_transformers(folder, turns, limit):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    messages = []
+    for turn in turns:
+        messages.append({"role": "user", "content": turn})
+        prompt = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+        )
+        ids = model.generate(**prompt, do_sample=False, max_new_tokens=limit)[0]
+        reply = tokenizer.decode(ids[prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+        messages.append({"role": "assistant", "content": reply})
+    return [message["content"] for message in messages[1::2]]
+
+
+def test_a_real_model_chats_as_in_transformers(godwit, hub_model, device):
+    turns, limit = ["What is the capital of France?", "And of Italy?"], 12
+
+    def record(out):
+        (out / "replies").write_text("\n".join(chat_with_transformers(hub_model, turns, limit)))
+
+    cache = checkpoints.cache_folder(godwit) / "real-chat"
+    replies = checkpoints.cached(cache, (hub_model.name, turns, limit), record) / "replies"
+    command = [godwit, "run", "-m", hub_model, "--device", device, "--temp", 0, "-n", limit]
+    exact, figures = talk("\n".join(turns), *command, "--precision", "f32")
+    assert exact == replies.read_text() + "\n"
     assert "reused" in figures
+    assert re.search(r"Paris.*\n.*Rome", talk("\n".join(turns), *command)[0])
