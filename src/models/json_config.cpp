@@ -192,8 +192,7 @@ std::vector<double> llama3_divisors(const Fields& fields, const RopeConfig& rope
 
 RopeConfig read_rope(const Fields& text, int head_dim) {
   // Older files keep theta beside the other sizes, and call the rest `rope_scaling`.
-  json inherited = {{"type", "default"},
-                    {"original_max_position_embeddings", text.get("max_position_embeddings")}};
+  json inherited = {{"original_max_position_embeddings", text.get("max_position_embeddings")}};
   for (const char* key : {"rope_theta", "partial_rotary_factor"}) {
     if (text.has(key)) inherited[key] = text.get(key);
   }
@@ -207,7 +206,9 @@ RopeConfig read_rope(const Fields& text, int head_dim) {
   fields.refuse_if(fraction <= 0 || fraction > 1, "partial_rotary_factor");
   RopeConfig rope{.dims = static_cast<int>(head_dim * fraction),
                   .theta = fields.number("rope_theta")};
-  const char* type_key = fields.has("rope_type") ? "rope_type" : "type";
+  const char* type_key = fields.has("type") && !fields.has("rope_type") ? "type" : "rope_type";
+  // A factor without a type is a mistake, which string() reports.
+  if (!fields.has(type_key) && !fields.has("factor")) return rope;
   const std::string type = fields.string(type_key);
   if (type == "yarn") {
     rope.yarn = read_yarn(fields);

@@ -105,6 +105,7 @@ TEST(Config, RefusesByNameWhatItCannotRun) {
       {R"("layer_types": ["full_attention"])", "num_hidden_layers (48) names"},
       {R"("rope_scaling": {"type": "dynamic"})", "rope scaling \"dynamic\" is not"},
       {R"("rope_scaling": {"type": "yarn"})", "factor is missing"},
+      {R"("rope_scaling": {"factor": 4})", "rope_type is missing"},
       {R"("ple_layer_ids": [2, 3])", "several PLE layers"},
       {R"("ple_layer_ids": [0])", "PLE layer"},
       {R"("ple_embed_dim": 100)", "not a multiple of the 16 n-gram heads"},

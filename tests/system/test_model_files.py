@@ -235,6 +235,13 @@ def test_a_nan_weight_in_a_checkpoint(folder, refused, tensor, options):
     refused(folder, f"{file}: {tensor}", "NaN", *options)
 
 
+def test_nan_rows_in_the_ngram_table(folder, refused):
+    tensor = f"{PLE}.ngram_embedding.shard_0.weight"
+    rows, cols = read_shard(shard_of(folder, tensor))[0][tensor]["shape"]
+    overwrite_tensor_end(folder, tensor, b"\xc0\x7f" * rows * cols)
+    refused(folder, folder, "NaN")
+
+
 def test_an_infinite_scale_in_a_gguf(model, refused, tmp_path):
     def encode(name, values):
         data, kind = as_type(Type.Q8_0)(name, values)
