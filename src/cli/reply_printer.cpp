@@ -22,8 +22,8 @@ ReplyDelta ReplyPrinter::finish() {
   return std::move(whole_);
 }
 
-void ReplyPrinter::push_text(std::string text) {
-  emit(splitter_ ? splitter_->push(text) : ReplyDelta{.answer = std::move(text)});
+void ReplyPrinter::push_text(const std::string& text) {
+  emit(splitter_ ? splitter_->push(text) : ReplyDelta{.answer = text});
 }
 
 void ReplyPrinter::emit(const ReplyDelta& delta) {

@@ -21,7 +21,7 @@ class ReplyPrinter {
   ReplyDelta finish();
 
  private:
-  void push_text(std::string text);
+  void push_text(const std::string& text);
   void emit(const ReplyDelta& delta);
   void end_reasoning();
 

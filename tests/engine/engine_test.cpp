@@ -356,8 +356,9 @@ TEST_P(EngineTest, TheBenchmarkRefusesCollapsedRouting) {
 
   const std::vector<float> zeros(size_t{512} * config.hidden_size);
   const Weight router = std::get<MoeWeights>(model_.layers[1].mlp).router;
-  backend_->pack({router, reinterpret_cast<const std::byte*>(zeros.data())},
-                 const_cast<void*>(router.data));
+  backend_->pack(
+      {{router.type, router.rows, router.cols}, reinterpret_cast<const std::byte*>(zeros.data())},
+      const_cast<void*>(router.data));
   EXPECT_ERROR(require_spread_routing(config, measure_routing(engine)),
                "in layer 1, 4 rows touch 10.0 experts, fewer than 35");
 }
