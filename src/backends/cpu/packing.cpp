@@ -1,6 +1,8 @@
 #include "backends/cpu/packing.h"
 
 #include <algorithm>
+#include <array>
+#include <utility>
 
 #include "core/thread_pool.h"
 
@@ -24,31 +26,48 @@ void pack_terms(const typename F::Block& block, int row, PackedBlock<F>& packed)
   }
 }
 
-template <class F>
-void pack_slice(const typename F::Block& block, int slice, int row, PackedBlock<F>& packed) {
+/// A block's codes as they are held. Constant indices let the compiler extract them as vectors.
+template <class F, size_t... kIndex>
+__attribute__((flatten)) std::array<uint8_t, F::kWeights> held_codes(
+    const typename F::Block& block, std::index_sequence<kIndex...> /*indices*/) {
   constexpr Coding kCoding = PackedBlock<F>::kCoding;
-  uint8_t codes[kSliceCols];
-#pragma GCC unroll 32
-  for (int i = 0; i < kSliceCols; ++i) {
-    if constexpr (kCoding.indexed) {
-      codes[i] = static_cast<uint8_t>(block.nibble(i));
-    } else {
-      codes[i] = static_cast<uint8_t>(F::code(block, slice * kSliceCols + i) + kCoding.offset);
-    }
+  if constexpr (kCoding.indexed) {
+    return {static_cast<uint8_t>(block.nibble(kIndex))...};
+  } else {
+    return {static_cast<uint8_t>(F::code(block, kIndex) + kCoding.offset)...};
   }
+}
+
+template <class F>
+void pack_slice(const uint8_t* codes, int slice, int row, PackedBlock<F>& packed) {
+  constexpr Coding kCoding = PackedBlock<F>::kCoding;
   uint32_t lines[kCoding.bits] = {};
 #pragma GCC unroll 8
   for (int quad = 0; quad < kSliceCols / 4; ++quad) {
-    uint32_t rest = 0;
-    memcpy(&rest, codes + 4 * quad, 4);
-    for (const Field field : {low_field(kCoding.bits, quad), high_field(kCoding.bits, quad)}) {
-      if (field.bits == 0) continue;
-      lines[field.line] |= (rest & field.mask()) << field.shift;
-      rest >>= field.bits;
-    }
+    uint32_t four = 0;
+    memcpy(&four, codes + 4 * quad, 4);
+    const Field low = low_field(kCoding.bits, quad);
+    const Field high = high_field(kCoding.bits, quad);
+    lines[low.line] |= (four & low.mask()) << low.shift;
+    if (high.bits > 0) lines[high.line] |= (four >> low.bits & high.mask()) << high.shift;
   }
+#pragma GCC unroll 8
   for (int line = 0; line < kCoding.bits; ++line) {
     memcpy(packed.slices[slice][line][row], &lines[line], 4);
+  }
+}
+
+template <class F>
+void pack_block(const typename F::Block& block, int row, int64_t index, std::byte* panel) {
+  if constexpr (F::kWeights == 1) {
+    reinterpret_cast<typename F::Block*>(panel)[index * kPanelRows + row] = block;
+  } else {
+    auto& packed = reinterpret_cast<PackedBlock<F>*>(panel)[index];
+    pack_terms(block, row, packed);
+    const auto codes = held_codes<F>(block, std::make_index_sequence<F::kWeights>());
+    for (int slice = 0; slice < packed.kSlices; ++slice) {
+      pack_slice(&codes[slice * kSliceCols], slice, row, packed);
+    }
   }
 }
 
@@ -59,16 +78,12 @@ void pack_panel(const StoredMatrix& matrix, int64_t first_row, std::byte* panel)
   if (rows < kPanelRows) std::fill_n(panel, panel_bytes(matrix), std::byte{0});
   const auto* blocks = reinterpret_cast<const Block*>(matrix.row(first_row));
   const int64_t count = matrix.cols / F::kWeights;
-  for (int64_t i = 0; i < count; ++i) {
+  // Floats go a stretch of each row at a time, since rows often map to the same cache set.
+  constexpr int64_t kStretch = F::kWeights == 1 ? 64 : 1;
+  for (int64_t first = 0; first < count; first += kStretch) {
+    const int64_t end = std::min(count, first + kStretch);
     for (int row = 0; row < rows; ++row) {
-      const Block& block = blocks[row * count + i];
-      if constexpr (F::kWeights == 1) {
-        reinterpret_cast<Block*>(panel)[i * kPanelRows + row] = block;
-      } else {
-        auto& packed = reinterpret_cast<PackedBlock<F>*>(panel)[i];
-        pack_terms(block, row, packed);
-        for (int slice = 0; slice < packed.kSlices; ++slice) pack_slice(block, slice, row, packed);
-      }
+      for (int64_t i = first; i < end; ++i) pack_block<F>(blocks[row * count + i], row, i, panel);
     }
   }
 }

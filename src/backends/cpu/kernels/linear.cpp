@@ -17,10 +17,10 @@ constexpr int kExpertWaveRows = 1024;
 
 /// Claims the forms of an input that `weights` will read. `values` may already hold the floats.
 Activations take_input(Planner& planner, Precision precision, int rows,
-                       std::span<const MatrixShape> weights, float* values = nullptr) {
-  Activations x{values, nullptr, rows, static_cast<int>(weights[0].cols)};
-  for (const MatrixShape& weight : weights) {
-    if (precision == Precision::kFast && is_quantized(weight)) {
+                       const std::vector<const MatrixShape*>& weights, float* values = nullptr) {
+  Activations x{values, nullptr, rows, static_cast<int>(weights[0]->cols)};
+  for (const MatrixShape* weight : weights) {
+    if (precision == Precision::kFast && is_quantized(*weight)) {
       if (!x.slices) x.slices = planner.take<Int8Slice>(rows, x.cols / kSliceCols);
     } else if (!x.values) {
       x.values = planner.take(rows, x.cols);
@@ -77,7 +77,7 @@ void project(ThreadPool& pool, const Activations& x, std::span<const Projection>
 
 Weight weight_for(const Weight& weight, Tile /*tile*/) { return weight; }
 Weight weight_for(const ExpertWeights& weights, Tile tile) {
-  return {weights, weights.table[tile.expert]};
+  return {{weights.type, weights.rows, weights.cols}, weights.table[tile.expert]};
 }
 
 /// A feed-forward block, or a set of experts, with its workspace.
@@ -86,8 +86,8 @@ struct GatedBlock {
   GatedBlock(Planner& planner, Precision precision, const SwiGlu<Matrix>& matrices, int rows,
              float* values = nullptr)
       : weights(matrices),
-        x(take_input(planner, precision, rows, {{weights.gate, weights.up}}, values)),
-        hidden(take_input(planner, precision, rows, {{MatrixShape(weights.down)}})) {}
+        x(take_input(planner, precision, rows, {&weights.gate, &weights.up}, values)),
+        hidden(take_input(planner, precision, rows, {&weights.down})) {}
 
   /// `tile_at(i)` gives the tiles that `x` was set through.
   template <class TileAt>
@@ -208,8 +208,8 @@ Kernel plan(const Embed& op, Planner& planner) {
 }
 
 Kernel plan(const Linear& op, Planner& planner) {
-  std::vector<MatrixShape> shapes(op.count());
-  for (size_t i = 0; i < shapes.size(); ++i) shapes[i] = MatrixShape(op.projections[i].weight);
+  std::vector<const MatrixShape*> shapes(op.count());
+  for (size_t i = 0; i < shapes.size(); ++i) shapes[i] = &op.projections[i].weight;
   const Activations x =
       take_input(planner, op.arithmetic.precision, op.x.rows, shapes, op.x.row<float>(0));
   return [op, x, pool = planner.pool] {

@@ -94,29 +94,29 @@ GODWIT_INLINE void add_group(const Group<F>& group, int part, const Int8Slice* i
   using G = Group<F>;
   // What every code of the group is too large by multiplies the sum of the inputs.
   constexpr int kExcess = G::kOffset + (G::kBits == 8 ? kSignedBias : 0);
-  const Floats excess = kExcess ? fma(group.scale, splat(kExcess), group.minimum) : group.minimum;
-  for (const Int8Slice* x = inputs; x != inputs + rows; ++x, sums += kPanelRows) {
-    const Floats product = to_floats(dot<G::kBits>(group.codes, x->codes + part * F::kGroup));
-    Floats sum = load(sums);
-    if constexpr (kExcess != 0 || F::kHasMinimum) {
-      sum = fma(-excess, splat(G::kPerSlice == 1 ? x->sum : x->half_sums[part]), sum);
-    }
-    store(sums, fma(product, group.scale * x->scale, sum));
+  Floats excess = group.minimum;
+  if constexpr (kExcess != 0) excess = fma(group.scale, splat(kExcess), excess);
+  for (int row = 0; row < rows; ++row, sums += kPanelRows) {
+    const Int8Slice& x = inputs[row];
+    const Floats x_sum = splat(G::kPerSlice == 1 ? x.sum : x.half_sums[part]);
+    const Floats product = to_floats(dot<G::kBits>(group.codes, x.codes + part * F::kGroup));
+    const Floats sum = kExcess || F::kHasMinimum ? fma(-excess, x_sum, load(sums)) : load(sums);
+    store(sums, fma(product, group.scale * x.scale, sum));
   }
 }
 
 template <class F>
-void add_int8_product(const PackedBlock<F>* block, const Activations& tile, float* out) {
-  const int rows = tile.rows;
-  const Int8Slice* inputs = tile.slices;
-  for (const auto* end = block + tile.cols / F::kWeights; block != end; ++block) {
+GODWIT_INLINE void add_int8_product(const PackedBlock<F>* block, const Int8Slice* inputs, int rows,
+                                    int cols, float* sums) {
+  for (const auto* end = block + cols / F::kWeights; block != end; ++block) {
     for (int slice = 0; slice < block->kSlices; ++slice, inputs += rows) {
       constexpr int kShare = sizeof(*block) / PackedBlock<F>::kSlices;
       prefetch_past(reinterpret_cast<const char*>(block) + slice * kShare, kShare);
+      GODWIT_UNROLL
       for (int lane = 0; lane < kPanelRows; lane += kLanes) {
         GODWIT_UNROLL
         for (int part = 0; part < Group<F>::kPerSlice; ++part) {
-          add_group(Group<F>(*block, slice, part, lane), part, inputs, rows, out + lane);
+          add_group(Group<F>(*block, slice, part, lane), part, inputs, rows, sums + lane);
         }
       }
     }
@@ -156,8 +156,14 @@ void add_panel(const Weight& weight, int index, const Activations& tile, float* 
       add_product<typename F::Block>({out}, {tile.values + col, tile.rows, depth, tile.cols},
                                      {panel + col * kPanelRows});
     }
+  } else if (tile.slices && tile.rows == 1) {
+    // A second copy of the loop, in which the sums stay in registers.
+    float sums[kPanelRows] = {};
+    add_int8_product(panel, tile.slices, 1, tile.cols, sums);
+    GODWIT_UNROLL
+    for (int lane = 0; lane < kPanelRows; lane += kLanes) store(out + lane, load(sums + lane));
   } else if (tile.slices) {
-    add_int8_product(panel, tile, out);
+    add_int8_product(panel, tile.slices, tile.rows, tile.cols, out);
   } else {
     alignas(64) float decoded[kSliceCols][kPanelRows];
     for (int col = 0; col < tile.cols; col += kSliceCols) {

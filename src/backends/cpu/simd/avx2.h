@@ -16,8 +16,15 @@ GODWIT_INLINE __m128i load_128(const void* from) {
 
 GODWIT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
+GODWIT_INLINE Words look_up(const void* table, Words indices) {
+  const __m256i entries = _mm256_broadcastsi128_si256(load_128(table));
+  return Words(_mm256_shuffle_epi8(entries, __m256i(indices)));
+}
+
 GODWIT_INLINE Floats load(const BFloat16* from) {
-  return Floats(Words(_mm256_cvtepu16_epi32(load_128(from))) << 16);
+  // One shuffle widens and shifts: lane i takes bytes 2i and 2i + 1 as its upper half.
+  const Words pattern = Words{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+  return Floats(look_up(from, pattern));
 }
 
 GODWIT_INLINE Floats load(const Half* from) { return _mm256_cvtph_ps(load_128(from)); }
@@ -46,11 +53,6 @@ GODWIT_INLINE int32_t largest_lane(Ints x) {
 GODWIT_INLINE void store_sums(float* to, const Floats (&x)[4]) {
   const __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
   _mm_storeu_ps(to, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
-}
-
-GODWIT_INLINE Words look_up(const void* table, Words indices) {
-  const __m256i entries = _mm256_broadcastsi128_si256(load_128(table));
-  return Words(_mm256_shuffle_epi8(entries, __m256i(indices)));
 }
 
 /// The byte product takes one unsigned factor and leaves sums of pairs in 16 bits. Narrow codes let

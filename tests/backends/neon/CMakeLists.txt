@@ -1,0 +1,21 @@
+# The op suite alone, for scripts/test-neon to cross-compile. It links no library of the target's:
+# fmt is used as headers, and GoogleTest is built from the sources that its Debian package holds.
+cmake_minimum_required(VERSION 3.22)
+project(godwit_neon LANGUAGES CXX)
+
+get_filename_component(PROJECT_SOURCE_DIR ../../.. ABSOLUTE)
+set(src ${PROJECT_SOURCE_DIR}/src)
+include(${PROJECT_SOURCE_DIR}/cmake/Toolchain.cmake)
+add_compile_definitions(FMT_HEADER_ONLY)
+add_compile_options(-Wno-psabi)
+add_link_options(-static)
+
+set(BUILD_GMOCK OFF CACHE BOOL "")
+add_subdirectory(/usr/src/googletest googletest EXCLUDE_FROM_ALL)
+
+godwit_library(core ${src}/core/error.cpp ${src}/core/thread_pool.cpp)
+godwit_library(formats ${src}/formats/random_weights.cpp ${src}/formats/stored_matrix.cpp)
+target_link_libraries(godwit_formats PUBLIC godwit_core)
+add_subdirectory(${src}/ops ops)
+add_subdirectory(${src}/backends backends)
+add_subdirectory(.. suite)
