@@ -54,7 +54,16 @@ __global__ void gated_norm(GatedNorm op) {
   const int row = blockIdx.x;
   const int head = blockIdx.y * (kThreads / kWarp) + warp_id();
   if (head * op.head_dim >= op.x.cols) return;
-  norm_and_gate(op, row, head, [&](int i) { return op.x.load(row, head * op.head_dim + i); });
+  Quad x, factors;
+#pragma unroll
+  for (int j = 0; j < 4; ++j) {
+    const int i = min(lane_id() * 4 + j, op.head_dim - 1);
+    x[j] = Element(op.x, row, head * op.head_dim + i).load() * (i == lane_id() * 4 + j);
+    factors[j] = gain_and_gate(op, row, head, i);
+  }
+  const float scale = head_inverse_rms(op, x);
+  for (int j = 0; j < 4; ++j) x[j] = x[j] * scale * factors[j];
+  if (lane_id() * 4 < op.head_dim) store_quad(op.out, row, head * op.head_dim + lane_id() * 4, x);
 }
 
 }  // namespace
@@ -73,6 +82,8 @@ void run(const Conv& op, Launcher& launcher) {
 }
 
 void run(const GatedNorm& op, Launcher& launcher) {
+  need(op.head_dim <= kDeltaDim && op.head_dim % 4 == 0,
+       "delta-net heads at most 128 wide, in fours");
   const int heads = op.x.cols / op.head_dim;
   launcher.launch(gated_norm, {blocks(op.x.rows, ceil_div(heads, kThreads / kWarp)), kThreads}, op);
 }

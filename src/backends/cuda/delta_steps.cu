@@ -17,13 +17,17 @@ constexpr int kThreads = kBands * kDeltaDim;
 enum Input { kQuery, kKey, kValue, kInputs };
 
 struct Shared {
-  alignas(16) float inputs[kInputs][kDeltaDim];  // zero past a head's width
-  float2 recalled[kBands][kDeltaDim];            // each band's share of S^T k and S^T q
-  float out[kDeltaDim];
+  alignas(
+      16) float inputs[2][kInputs][kDeltaDim];  // for even and odd tokens; zero past a head's width
+  float2 recalled[kBands][kDeltaDim];           // each band's share of S^T k and S^T q
+  alignas(16) float out[kDeltaDim];
+  float decay, strength;
 };
 
 // Without `conv.x` the inputs are read as they are, and without `norm.x` the output is written so.
-__global__ void __launch_bounds__(kThreads, 1) step(GatedDelta op, Conv conv, GatedNorm norm) {
+__global__ void __launch_bounds__(kThreads, 2)
+    step(const __grid_constant__ GatedDelta op, const __grid_constant__ Conv conv,
+         const __grid_constant__ GatedNorm norm) {
   __shared__ Shared shared;
   const DeltaHeads& heads = op.heads;
   const int head = blockIdx.x;
@@ -33,11 +37,14 @@ __global__ void __launch_bounds__(kThreads, 1) step(GatedDelta op, Conv conv, Ga
   const int first_row = band * kBandRows;
   float* stored = op.state + heads.state_offset(run.slot, head);
 
-  // The first three bands also fetch one input each.
+  // The first three bands also fetch one input each, and the last fetches the gates and finishes.
   const bool has_input = band < kInputs && col < (band == kValue ? heads.value_dim : heads.key_dim);
   const int input_col = col + (band == kQuery ? heads.query_column(head)
                                : band == kKey ? heads.key_column(head)
                                               : heads.value_column(head));
+  const bool first_sharer =
+      heads.tiled ? head < heads.key_heads : head % (heads.value_heads / heads.key_heads) == 0;
+  const bool keeps_history = conv.x && has_input && (band == kValue || first_sharer);
   prefetch(stored, heads.key_dim * heads.value_dim * sizeof(float));
   if (conv.x && has_input) {
     prefetch_line(conv.kernel + input_col * conv.taps);
@@ -49,44 +56,47 @@ __global__ void __launch_bounds__(kThreads, 1) step(GatedDelta op, Conv conv, Ga
   prefetch_line(op.a_bias + head);
   await_inputs();
 
-  const auto holds = [&](int i) { return first_row + i < heads.key_dim && col < heads.value_dim; };
+  const int rows_held = col < heads.value_dim ? heads.key_dim - first_row : 0;
+  const int rows_stored = run.position > 0 ? rows_held : 0;
+  stored += first_row * heads.value_dim + col;
   float state[kBandRows];
 #pragma unroll
-  for (int i = 0; i < kBandRows; ++i) {
-    state[i] = run.position > 0 && holds(i) ? stored[(first_row + i) * heads.value_dim + col] : 0;
-  }
+  for (int i = 0; i < kBandRows; ++i) state[i] = i < rows_stored ? stored[i * heads.value_dim] : 0;
 
+#pragma unroll 1
   for (int token = 0; token < run.rows; ++token) {
     const int row = run.first_row + token;
     const int position = run.position + token;
-    const float decay = expf(log_decay(op, row, head));
-    const float strength = write_strength(op, row, head);
-    float input = 0;
-    if (has_input && conv.x) {
-      input = rounded_to(op.qkv.type, convolve(conv, run, position, input_col));
-      const int first_sharer =
-          heads.tiled ? heads.key_head(head) : head - head % (heads.value_heads / heads.key_heads);
-      if (band == kValue || head == first_sharer) {
-        conv.history.at(run.slot, position)[input_col] = conv.x.load(row, input_col);
-      }
-    } else if (has_input) {
-      input = op.qkv.load(row, input_col);
+    float input = 0, latest = 0, factor = 0;
+    if (has_input) {
+      latest = Element(conv.x ? conv.x : op.qkv, row, input_col).load();
+      input = conv.x ? rounded_to(op.qkv.type, convolve(conv, run, position, input_col)) : latest;
     }
-    if (band < kInputs) shared.inputs[band][col] = input;
+    if (band < kInputs) {
+      shared.inputs[token % 2][band][col] = input;
+    } else {
+      if (norm.x) factor = gain_and_gate(norm, row, head, min(col, heads.value_dim - 1));
+      const float log = log_decay(op, row, head);
+      const float strength = write_strength(op, row, head);
+      if (col == 0) shared.decay = expf(log), shared.strength = strength;
+    }
+    if (keeps_history) conv.history.at(run.slot, position)[input_col] = latest;
     __syncthreads();
 
+    const float decay = shared.decay;
+    const float strength = shared.strength;
+    const float (&inputs)[kInputs][kDeltaDim] = shared.inputs[token % 2];
+    const float* key = inputs[kKey] + first_row;
     float2 recalled = {};
-    float key[kBandRows];
 #pragma unroll
     for (int i = 0; i < kBandRows; ++i) {
-      key[i] = shared.inputs[kKey][first_row + i];
       recalled.x += state[i] * key[i];
-      recalled.y += state[i] * shared.inputs[kQuery][first_row + i];
+      recalled.y += state[i] * inputs[kQuery][first_row + i];
     }
     shared.recalled[band][col] = recalled;
-    const Quad q = load_quad(&shared.inputs[kQuery][lane_id() * 4]);
-    const Quad k = load_quad(&shared.inputs[kKey][lane_id() * 4]);
-    const float value = shared.inputs[kValue][col];
+    const Quad q = load_quad(&inputs[kQuery][lane_id() * 4]);
+    const Quad k = load_quad(&inputs[kKey][lane_id() * 4]);
+    const float value = inputs[kValue][col];
     const float key_scale = rsqrtf(warp_sum(k.squares()) + GatedDelta::kEpsilon);
     const float query_scale =
         rsqrtf((warp_sum(q.squares()) + GatedDelta::kEpsilon) * heads.key_dim);
@@ -104,18 +114,21 @@ __global__ void __launch_bounds__(kThreads, 1) step(GatedDelta op, Conv conv, Ga
     for (int i = 0; i < kBandRows; ++i) state[i] = decay * state[i] + key[i] * update;
     const float out = query_scale * (decay * recalled.y + overlap * update);
 
-    if (!norm.x) {
-      if (band == 0 && col < heads.value_dim) op.out.store(row, head * heads.value_dim + col, out);
-      continue;
+    float result = out;
+    if (norm.x) {
+      result = rounded_to(op.out.type, out);
+      if (band == kInputs) shared.out[col] = result;
+      __syncthreads();
+      result = result * head_inverse_rms(norm, load_quad(&shared.out[lane_id() * 4])) * factor;
     }
-    if (band == 0) shared.out[col] = rounded_to(op.out.type, out);
-    __syncthreads();
-    if (warp_id() == 0) norm_and_gate(norm, row, head, [&](int i) { return shared.out[i]; });
+    if (band == kInputs && col < heads.value_dim) {
+      (norm.x ? norm.out : op.out).store(row, head * heads.value_dim + col, result);
+    }
   }
 
 #pragma unroll
   for (int i = 0; i < kBandRows; ++i) {
-    if (holds(i)) stored[(first_row + i) * heads.value_dim + col] = state[i];
+    if (i < rows_held) stored[i * heads.value_dim] = state[i];
   }
 }
 

@@ -47,6 +47,34 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// A short kernel's time is its chain of trips to memory, and loads share a trip only if no branch
+// lies between them. These have none.
+
+__device__ inline void store_shared_if(bool wanted, void* to, uint4 v) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.shared.v4.b32 [%1], {%2,%3,%4,%5};}" ::"r"(
+          int{wanted}),
+      "r"(shared_address(to)), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+      : "memory");
+}
+
+/// The address of an f32 or bf16 value.
+struct Element {
+  const uint16_t* halves;
+  bool is_f32;
+
+  __device__ explicit Element(const float* at)
+      : halves(reinterpret_cast<const uint16_t*>(at)), is_f32(true) {}
+  __device__ Element(const Tensor& x, int row, int col) : is_f32(x.type == DType::kF32) {
+    halves = static_cast<const uint16_t*>(x.data) + ((int64_t{row} * x.cols + col) << is_f32);
+  }
+
+  __device__ float load() const {
+    __builtin_assume(__isGlobal(halves));
+    return __uint_as_float(halves[is_f32] << 16 | halves[0] * is_f32);
+  }
+};
+
 // Arithmetic.
 
 __device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-fmaxf(x, -80))); }

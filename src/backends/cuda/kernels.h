@@ -35,6 +35,10 @@ void run(const Sample& op, Launcher& launcher);
 void run(const Norm& op, Launcher& launcher, const Accumulate& pending = {});
 void run(const MixStreams& op, Launcher& launcher, const Accumulate& pending = {});
 
+/// Either op may be empty.
+void prepare_heads(const PrepareAttention& attention, const PrepareIndex& index,
+                   Launcher& launcher);
+
 /// Three ops in one launch, with the bits that they give apart. Only `norm.out`, the state and the
 /// history are written. The history must have a spare row for each row of the longest run.
 void run_delta_block(const Conv& conv, const GatedDelta& delta, const GatedNorm& norm,

@@ -1,8 +1,9 @@
 // The core of every decode product: one warp multiplies part of a strip by up to 8 tokens.
 //
 // Weights take the tensor core's M side and tokens its N side, so 8 tokens cost what one does and
-// each token's sum has the same order whatever its neighbours. Kernels ask L2 for their strips
-// before they wait for their input, and this loop then reads them a batch of tiles at a time.
+// each token's sum has the same order whatever its neighbours. A warp starts copying its weights
+// into shared memory before it waits for its input, so that in a chain of short kernels they are
+// already there. Dynamic shared memory holds a ring for each warp, then the tokens.
 #pragma once
 
 #include "backends/cuda/packed.cuh"
@@ -10,125 +11,160 @@
 namespace godwit::cuda {
 
 inline constexpr int kMatvecTokens = 8;
-inline constexpr int kMaxBatchTiles = 5;
+inline constexpr int kMatvecWarps = 8;
+inline constexpr int kMatvecThreads = kMatvecWarps * kWarp;
+/// An eighth of a Q8_0 strip 2,560 wide, or a quarter of a Q4_0 one.
+inline constexpr int kRingBytes = 5760;
 
-/// Up to 8 consecutive rows of a step.
-struct TokenGroup {
-  int first, count;
-
-  __device__ static TokenGroup of(int index, int rows) {
-    return {index * kMatvecTokens, min(kMatvecTokens, rows - index * kMatvecTokens)};
-  }
-};
-
-struct TileRange {
+struct Range {
   int first, end;
 
-  __device__ TileRange share(int part, int parts) const {
-    return {first + (end - first) * part / parts, first + (end - first) * (part + 1) / parts};
+  __device__ int size() const { return end - first; }
+  __device__ Range share(int part, int parts) const {
+    return {first + size() * part / parts, first + size() * (part + 1) / parts};
   }
 };
 
-/// Tokens that the block has already put in shared memory, from `first_tile` on.
-struct SharedTokens {
-  const BFloat16* data;
-  int stride, count, first_tile;
+/// Rows of bf16 in shared memory, padded to whole tiles with finite values.
+struct StagedTokens {
+  BFloat16* data;
+  int stride, count;
 
-  GODWIT_HOST_DEVICE static constexpr int stride_for(int tiles) { return tiles * kTileCols + 8; }
+  GODWIT_HOST_DEVICE static int stride_for(int cols) { return round_up(cols, kTileCols) + 8; }
 
-  __device__ void request(TileRange /*tiles*/) const {}
+  /// At `offset` elements past the rings.
+  __device__ StagedTokens(int cols, int tokens, int offset = 0)
+      : data(reinterpret_cast<BFloat16*>(dynamic_shared<std::byte>() +
+                                         blockDim.x / kWarp * kRingBytes) +
+             offset),
+        stride(stride_for(cols)),
+        count(tokens) {}
 
-  /// This lane's row for load_matrices. Absent tokens repeat the last one.
-  __device__ const BFloat16* await(int tile) const {
-    return data + min(lane_id() % 8, count - 1) * stride + (tile - first_tile) * kTileCols +
-           lane_id() / 8 * 8;
+  /// Copies rows of `x` with `threads` threads, of which the caller is number `thread`.
+  __device__ void fill(const Tensor& x, int first_row, int thread, int threads) const {
+    constexpr int kBatch = 3;
+    const int pieces = stride / 8 - 1;
+    for (int token = 0; token < count; ++token) {
+      const auto* from = reinterpret_cast<const uint4*>(x.row<BFloat16>(first_row + token));
+      for (int first = thread; first < pieces; first += kBatch * threads) {
+        uint4 loaded[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) loaded[i] = from[min(first + i * threads, x.cols / 8 - 1)];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          const int piece = first + i * threads;
+          store_shared_if(piece < pieces, data + token * stride + 8 * piece, loaded[i]);
+        }
+      }
+    }
   }
 };
 
-/// Tokens in global memory. Each warp copies what a batch needs into a buffer of its own.
-struct GlobalTokens {
-  static constexpr int kStride = SharedTokens::stride_for(kMaxBatchTiles);
+/// How the rows of a step are dealt to blocks, and the shared memory that takes.
+struct TokenGroups {
+  int rows = 0, size = 1, count = 0;
+  size_t shared_bytes = 0;
 
-  static size_t shared_bytes(int warps, int rows) {
-    return sizeof(BFloat16) * warps * std::min(rows, kMatvecTokens) * kStride;
+  TokenGroups() = default;
+  TokenGroups(int step_rows, int cols) : rows(step_rows) {
+    constexpr int kRings = kMatvecWarps * kRingBytes;
+    constexpr int kRoom = 46 << 10;
+    const int row_bytes = StagedTokens::stride_for(cols) * sizeof(BFloat16);
+    size = std::clamp(kRoom / row_bytes, 1, std::min(rows, kMatvecTokens));
+    count = ceil_div(rows, size);
+    shared_bytes = kRings + size * row_bytes;
   }
 
-  const BFloat16* rows;
-  int cols, count;
-
-  __device__ BFloat16* buffer() const {
-    return dynamic_shared<BFloat16>() + warp_id() * count * kStride;
+  __device__ Range operator[](int index) const {
+    return {index * size, min(rows, (index + 1) * size)};
   }
+};
 
-  __device__ void request(TileRange tiles) const {
-    __syncwarp();
-    for (int at = lane_id() * 8; at < (tiles.end - tiles.first) * kTileCols; at += kWarp * 8) {
-      const int col = tiles.first * kTileCols + at;
+/// Some spans of a strip on their way through the calling warp's ring. Those that do not fit yet
+/// wait in L2.
+class WeightStream {
+ public:
+  __device__ WeightStream(const Strips& weight, const std::byte* strip, Range spans)
+      : type_(weight.type),
+        first_tile_(spans.first * weight.span_tiles),
+        spans_(spans.size()),
+        source_(strip + spans.first * weight.span_bytes) {
+    const int bytes = weight.span_bytes;
+    int slot = 0;
 #pragma unroll 1
-      for (int token = 0; token < count; ++token) {
-        copy_async(buffer() + token * kStride + at, rows + token * cols + min(col, cols - 8),
-                   col < cols);
+    for (; (slot + 1) * bytes <= kRingBytes; ++slot) request(slot, slot, bytes);
+    prefetch(source_ + slot * bytes, (spans_ - slot) * bytes, lane_id(), kWarp);
+  }
+
+  /// The product with tokens whose first column is that of tile `origin`.
+  __device__ void multiply(const StagedTokens& tokens, Sums& sums, int origin = 0) const {
+    // Absent tokens repeat the last one.
+    const BFloat16* x = tokens.data + min(lane_id() % 8, tokens.count - 1) * tokens.stride +
+                        (first_tile_ - origin) * kTileCols + lane_id() / 8 * 8;
+    Sums chains[2] = {};
+    with_format(type_, [&]<class F>(F) {
+      constexpr int kBytes = Packed<F>::tile_offset(Packed<F>::kSpanTiles);
+      constexpr int kSlots = kRingBytes / kBytes;
+#pragma unroll 1
+      for (int span = 0, slot = 0; span < spans_; ++span, slot = slot + 1 < kSlots ? slot + 1 : 0) {
+        await_copies<kSlots - 1>();
+        __syncwarp();
+#pragma unroll 1
+        for (int tile = 0; tile < Packed<F>::kSpanTiles; ++tile, x += kTileCols) {
+          const auto raw = Packed<F>::load(ring() + slot * kBytes, tile, lane_id());
+          const Fragment b[2] = {load_matrices(x), load_matrices(x + 32)};
+#pragma unroll
+          for (int step = 0; step < 4; ++step) {
+            mma_bf16(chains[step % 2], decode_fragment<F>(raw, step), b[step / 2][step % 2 * 2],
+                     b[step / 2][step % 2 * 2 + 1]);
+          }
+        }
+        __syncwarp();
+        request(span + kSlots, slot, kBytes);
+      }
+    });
+#pragma unroll
+    for (int j = 0; j < 4; ++j) sums[j] = chains[0][j] + chains[1][j];
+  }
+
+ private:
+  __device__ static std::byte* ring() {
+    return dynamic_shared<std::byte>() + warp_id() * kRingBytes;
+  }
+
+  __device__ void request(int span, int slot, int bytes) const {
+    if (span < spans_) {
+      std::byte* to = ring() + slot * bytes + lane_id() * 16;
+      const std::byte* from = source_ + span * bytes + lane_id() * 16;
+      for (int at = 0; at < bytes; at += kWarp * 16) {
+        if (at + lane_id() * 16 < bytes) copy_async(to + at, from + at);
       }
     }
     commit_copies();
   }
 
-  __device__ const BFloat16* await(int tile) const {
-    await_copies<0>();
-    __syncwarp();
-    return SharedTokens{buffer(), kStride, count, tile}.await(tile);
-  }
+  WeightType type_;
+  int first_tile_, spans_;
+  const std::byte* source_;
 };
 
-/// sums += strip[:, tiles] x[tiles]
-template <class Tokens>
-__device__ void multiply_strip(WeightType type, const std::byte* strip, TileRange tiles,
-                               const Tokens& tokens, Sums& sums) {
-  with_format(type, [&]<class F>(F) {
-    using Raw = typename Packed<F>::Raw;
-    constexpr int kBatch = std::min<int>(kMaxBatchTiles, 200 / sizeof(Raw));
-#pragma unroll 1
-    for (int first = tiles.first; first < tiles.end; first += kBatch) {
-      const int count = min(kBatch, tiles.end - first);
-      tokens.request({first, first + count});
-      Raw raw[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        raw[i] = Packed<F>::load(strip, first + min(i, count - 1), lane_id());
-      }
-      const BFloat16* x = tokens.await(first);
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (i >= count) break;
-#pragma unroll
-        for (int step = 0; step < 4; step += 2) {
-          const Fragment b = load_matrices(x + i * kTileCols + step * 16);
-          mma_bf16(sums, decode_fragment<F>(raw[i], step), b[0], b[1]);
-          mma_bf16(sums, decode_fragment<F>(raw[i], step + 1), b[2], b[3]);
-        }
-      }
-    }
-  });
-}
-
 /// Each warp's sums for one strip, in shared memory.
-template <int kWarps>
 struct PartialSums {
-  float at[kWarps][kMatvecTokens][kStripRows];
+  float at[kMatvecWarps][kMatvecTokens][kStripRows];
 
   __device__ void put(const Sums& sums) {
 #pragma unroll
     for (int j = 0; j < 4; ++j) at[warp_id()][sum_col(j)][sum_row(j)] = sums[j];
   }
 
-  __device__ float total(int token, int row, int first_warp = 0, int warps = kWarps) const {
+  __device__ float total(int token, int row, Range warps = {0, kMatvecWarps}) const {
     float sum = 0;
-    for (int warp = first_warp; warp < first_warp + warps; ++warp) sum += at[warp][token][row];
+    for (int warp = warps.first; warp < warps.end; ++warp) sum += at[warp][token][row];
     return sum;
   }
 };
 
-/// The output of a strip that this thread finishes, if token < the group's count.
+/// The output of a strip that this thread finishes, if the group has that token.
 __device__ inline int finished_token() { return threadIdx.x / kStripRows; }
 __device__ inline int finished_row() { return threadIdx.x % kStripRows; }
 

@@ -54,7 +54,7 @@ __global__ void embed_rows(RowTable table, Strips weight, Tensor out) {
 
 size_t packed_bytes(const MatrixShape& shape) {
   const Strips strips(shape);
-  return size_t{1} * strips.count() * strips.strip_bytes;
+  return size_t{1} * strips.count() * strips.strip_bytes();
 }
 
 void pack(const MatrixShape& shape, const void* stored, void* packed, Launcher& launcher) {

@@ -5,6 +5,7 @@
 // it reads with whole 16-byte loads and decodes two at a time without leaving its registers.
 //
 // Packed<F> gives, for format F:
+//   kSpanTiles                          tiles that share scales, and so must be read together
 //   tile_offset(tile)                   bytes from the start of the strip
 //   Raw, load(strip, tile, lane)        a lane's share of a tile
 //   store(strip, tile, lane, source)    its inverse, from the weights as stored
@@ -40,15 +41,6 @@ struct TileSource {
 
 namespace packing {
 
-/// Weights are read once, so they stay out of L1.
-__device__ inline uint4 load_once(const uint4* from) {
-  uint4 v;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(from));
-  return v;
-}
-
 __device__ inline uint32_t mask_and_merge(uint32_t value, uint32_t mask, uint32_t merged) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(value) : "r"(mask), "r"(merged));
   return value;
@@ -82,12 +74,12 @@ struct BitPlane {
     if constexpr (kBits < 4) {
 #pragma unroll
       for (int i = 0; i < kBits; ++i) {
-        words[i] = __ldg(reinterpret_cast<const uint32_t*>(from) + lane * kBits + i);
+        words[i] = reinterpret_cast<const uint32_t*>(from)[lane * kBits + i];
       }
     } else {
 #pragma unroll
       for (int i = 0; i < kBits; i += 4) {
-        const uint4 v = load_once(reinterpret_cast<const uint4*>(from) + i / 4 * kWarp + lane);
+        const uint4 v = reinterpret_cast<const uint4*>(from)[i / 4 * kWarp + lane];
         words[i] = v.x, words[i + 1] = v.y, words[i + 2] = v.z, words[i + 3] = v.w;
       }
     }
@@ -232,7 +224,8 @@ template <class F, class Codes, class Scales>
 struct Quantized {
   static constexpr int kScaleBytes = 8 * sizeof(uint2);
   static constexpr int kTileBytes = Codes::kBytes + kScaleBytes;
-  static constexpr bool kSpans = Scales::kSpanTiles > 1;
+  static constexpr int kSpanTiles = Scales::kSpanTiles;
+  static constexpr bool kSpans = kSpanTiles > 1;
 
   struct ScaleWords {
     uint2 part[kSpans ? 2 : 1];
@@ -243,16 +236,16 @@ struct Quantized {
   };
 
   // What a span's tiles share lies after them.
-  GODWIT_HOST_DEVICE static int tile_offset(int tile) {
-    return tile * kTileBytes + (kSpans ? tile / Scales::kSpanTiles * kScaleBytes : 0);
+  GODWIT_HOST_DEVICE static constexpr int tile_offset(int tile) {
+    return tile * kTileBytes + (kSpans ? tile / kSpanTiles * kScaleBytes : 0);
   }
   __device__ static int span_offset(int tile) {
-    return tile_offset(tile | (Scales::kSpanTiles - 1)) + kTileBytes;
+    return tile_offset(tile | (kSpanTiles - 1)) + kTileBytes;
   }
 
   __device__ static Raw load(const std::byte* strip, int tile, int lane) {
     const auto scales = [=](int at) {
-      return __ldg(reinterpret_cast<const uint2*>(strip + at) + lane / 4);
+      return reinterpret_cast<const uint2*>(strip + at)[lane / 4];
     };
     Raw raw;
     raw.codes.load(strip + tile_offset(tile), lane);
@@ -278,7 +271,7 @@ struct Quantized {
     const auto words = bits_as<ScaleWords>(scales);
     reinterpret_cast<uint2*>(strip + tile_offset(tile) + Codes::kBytes)[lane / 4] = words.part[0];
     if constexpr (kSpans) {
-      if (tile % Scales::kSpanTiles == 0) {
+      if (tile % kSpanTiles == 0) {
         reinterpret_cast<uint2*>(strip + span_offset(tile))[lane / 4] = words.part[1];
       }
     }
@@ -303,10 +296,12 @@ struct Quantized {
 
 template <class F>
 struct Plain {
+  static constexpr int kSpanTiles = 1;
+
   using Value = typename F::Block;
   using Raw = BitPlane<8 * sizeof(Value)>;
 
-  GODWIT_HOST_DEVICE static int tile_offset(int tile) { return tile * Raw::kBytes; }
+  GODWIT_HOST_DEVICE static constexpr int tile_offset(int tile) { return tile * Raw::kBytes; }
 
   __device__ static Raw load(const std::byte* strip, int tile, int lane) {
     Raw raw;
@@ -374,22 +369,28 @@ struct Strips {
   WeightType type = WeightType::kF32;
   int rows = 0;
   int cols = 0;
-  int strip_bytes = 0;
+  int spans = 0, span_tiles = 0, span_bytes = 0;
 
   Strips() = default;
   explicit Strips(const MatrixShape& shape)
       : type(shape.type), rows(static_cast<int>(shape.rows)), cols(static_cast<int>(shape.cols)) {
-    strip_bytes = with_format(type, [&]<class F>(F) { return Packed<F>::tile_offset(tiles()); });
+    with_format(type, [&]<class F>(F) {
+      span_tiles = Packed<F>::kSpanTiles;
+      span_bytes = Packed<F>::tile_offset(span_tiles);
+      spans = tiles() / span_tiles;
+    });
   }
   Strips(const Weight& weight) : Strips(MatrixShape(weight)) { data = weight.data; }
   Strips(const ExpertWeights& experts) : Strips(MatrixShape(experts)) { table = experts.table; }
 
   GODWIT_HOST_DEVICE int count() const { return ceil_div(rows, kStripRows); }
   GODWIT_HOST_DEVICE int tiles() const { return ceil_div(cols, kTileCols); }
+  GODWIT_HOST_DEVICE int strip_bytes() const { return spans * span_bytes; }
 
   __device__ const std::byte* strip(int index, int expert = 0) const {
     const void* matrix = table ? table[expert] : data;
-    return static_cast<const std::byte*>(matrix) + int64_t{index} * strip_bytes;
+    __builtin_assume(__isGlobal(matrix));
+    return static_cast<const std::byte*>(matrix) + int64_t{index} * strip_bytes();
   }
 };
 

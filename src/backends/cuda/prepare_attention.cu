@@ -6,108 +6,162 @@ namespace {
 
 constexpr int kWarps = 4;
 
-/// store(i, rope(rms(x) * gain)[i]) for a head whose element i is load(i), turned for the token
-/// `back` places before `row`. Without a gain there is no norm.
-template <class Load, class Store>
-__device__ void norm_and_rotate(int dim, const float* gain, float epsilon, const Rope& rope,
-                                const Row& row, int back, Load load, Store store) {
-  float* head = dynamic_shared<float>() + warp_id() * dim;
+/// out = rope(rms(x) * gain), where x is a slice of a row or the mean of its block's rows.
+struct Head {
+  const Tensor* x = nullptr;  ///< null if this warp has nothing to do
+  int first_col = 0, dim = 0;
+  int block_tokens = 0;         ///< not 0 for the indexer's key
+  const float* gain = nullptr;  ///< null for no norm
+  float epsilon = 0;
+  Rope rope;
+  void* out = nullptr;
+  DType out_type = DType::kF32;
+  int64_t out_offset = 0;
+
+  __device__ Head into(const Tensor& tensor, int row, int col) {
+    out = tensor.data, out_type = tensor.type, out_offset = int64_t{row} * tensor.cols + col;
+    return *this;
+  }
+  __device__ Head into(const CachePlane& plane, const RowTable& table, int slot, int head,
+                       int entry) {
+    out = plane.data, out_type = plane.type, out_offset = plane.offset(table, slot, head, entry);
+    return *this;
+  }
+};
+
+struct Heads {
+  PrepareAttention attention;
+  PrepareIndex index;
+  int queries = 0, cached = 0, index_queries = 0;  ///< how many of each
+  int widest = 0;
+  bool keeps_pending = false;
+
+  int count() const { return queries + 2 * cached + index_queries + (index.k ? 1 : 0); }
+
+  __device__ Head find(int r, const Row& row, int head) const {
+    const PrepareAttention& a = attention;
+    const int dim = a.keys.dim;
+    if (head < queries) {
+      const int col = head * dim;
+      return Head{&a.q,  a.q.cols > a.q_out.cols ? 2 * col : col, dim, 0, a.q_gain, a.epsilon,
+                  a.rope}
+          .into(a.q_out, r, col);
+    }
+    if ((head -= queries) < cached) {
+      return Head{&a.k, head * dim, dim, 0, a.k_gain, a.epsilon, a.rope}.into(
+          a.keys, a.table, row.slot, head, row.position);
+    }
+    if ((head -= cached) < cached) {
+      return Head{&a.v, head * dim, dim}.into(a.values, a.table, row.slot, head, row.position);
+    }
+    const PrepareIndex& i = index;
+    if ((head -= cached) < index_queries) {
+      return Head{&i.q, head * i.k.cols, i.k.cols, 0, i.q_gain, i.epsilon, i.rope}.into(
+          i.q_out, r, head * i.k.cols);
+    }
+    if (head > index_queries || !i.k) return {};
+    return Head{&i.k, 0, i.k.cols, i.block_tokens, i.k_gain, i.epsilon, i.rope}.into(
+        i.block_keys, i.table, row.slot, 0, row.position / i.block_tokens);
+  }
+};
+
+/// Reducing the angle in double keeps it exact at any depth without sincosf's slow path.
+__device__ float2 cos_and_sin(float angle) {
+  const double turns = double(angle) * 0.15915494309189535;
+  float2 result;
+  sincospif(float(2 * (turns - rint(turns))), &result.y, &result.x);
+  return result;
+}
+
+__global__ void prepare(const __grid_constant__ Heads heads, RowTable table) {
+  const int r = blockIdx.x;
+  const Row& row = table.rows[r];
+  const Run run = table.runs[row.run];
+  const Head head = heads.find(r, row, blockIdx.y * kWarps + warp_id());
+  const int back = max(head.block_tokens - 1, 0);
+
+  // All that does not depend on the input is fetched or computed before the wait.
+  float* values = dynamic_shared<float>() + warp_id() * 2 * heads.widest;
+  auto* turns = reinterpret_cast<float2*>(values + heads.widest);
+#pragma unroll 4
+  for (int i = lane_id(); i < head.dim; i += kWarp) values[i] = head.gain ? head.gain[i] : 1;
+#pragma unroll 1
+  for (int i = lane_id(); i < head.rope.pairs; i += kWarp) {
+    turns[i] = cos_and_sin(float(row.rope_position[i % 3] - back) * head.rope.frequencies[i]);
+  }
+  await_inputs();
+  if (!head.x) return;
+
+  constexpr int kBatch = 8;
+  const History& pending = heads.index.pending;
   float squares = 0;
-#pragma unroll 8
-  for (int i = lane_id(); i < dim; i += kWarp) {
-    const float x = load(i);
-    squares += x * x;
-    head[i] = gain ? x * gain[i] : x;
+#pragma unroll 1
+  for (int first = lane_id(); first < head.dim; first += kBatch * kWarp) {
+    const auto col = [&](int i) { return head.first_col + min(first + i * kWarp, head.dim - 1); };
+    float latest[kBatch], sums[kBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) latest[i] = Element(*head.x, r, col(i)).load();
+    if (back > 0 && (row.position + 1) % head.block_tokens == 0) {
+#pragma unroll 1
+      for (int position = row.position - back; position < row.position; ++position) {
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) sums[i] += recall(pending, *head.x, run, position, col(i));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      sums[i] = (sums[i] + latest[i]) * __frcp_rn(back + 1);
+      squares += sums[i] * sums[i] * (first + i * kWarp < head.dim);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int at = first + i * kWarp;
+      if (at >= head.dim) break;
+      values[at] *= sums[i];
+      if (head.block_tokens > 0 && heads.keeps_pending)
+        pending.at(row.slot, row.position)[at] = latest[i];
+    }
   }
-  const float scale = gain ? inverse_rms(warp_sum(squares), dim, epsilon) : 1;
+  if ((row.position + 1) % (back + 1) != 0) return;
+  const float scale = head.gain ? inverse_rms(warp_sum(squares), head.dim, head.epsilon) : 1;
   __syncwarp();
-  for (int i = lane_id(); i < rope.pairs; i += kWarp) {
-    // Reducing the angle in double keeps it exact at any depth without sincosf's slow path.
-    const double turns =
-        double(float(row.rope_position[i % 3] - back) * rope.frequencies[i]) * 0.15915494309189535;
-    float sin, cos;
-    sincospif(float(2 * (turns - rint(turns))), &sin, &cos);
-    const float first = head[i] * scale * rope.amplitude;
-    const float second = head[i + rope.pairs] * scale * rope.amplitude;
-    store(i, first * cos - second * sin);
-    store(i + rope.pairs, second * cos + first * sin);
+
+  const int pairs = head.rope.pairs;
+#pragma unroll 2
+  for (int i = lane_id(); i < head.dim; i += kWarp) {
+    float value = values[i];
+    if (i < 2 * pairs) {
+      const bool is_first = i < pairs;
+      const float2 turn = turns[is_first ? i : i - pairs];
+      const float other = is_first ? -values[i + pairs] : values[i - pairs];
+      value = head.rope.amplitude * (value * turn.x + other * turn.y);
+    }
+    store_element(head.out, head.out_type, head.out_offset + i, value * scale);
   }
-  for (int i = 2 * rope.pairs + lane_id(); i < dim; i += kWarp) store(i, head[i] * scale);
-}
-
-__device__ auto head_of(const Tensor& x, int row, int first) {
-  return [=](int i) { return x.load(row, first + i); };
-}
-
-__device__ auto into(const Tensor& out, int row, int first) {
-  return [=](int i, float value) { out.store(row, first + i, value); };
-}
-
-__device__ auto into(const CachePlane& plane, int64_t offset) {
-  return [=](int i, float value) { store_element(plane.data, plane.type, offset + i, value); };
-}
-
-// Query heads come first, then key heads, then value heads.
-__global__ void prepare_attention(PrepareAttention op) {
-  const int r = blockIdx.x;
-  const Row& row = op.table.rows[r];
-  const int dim = op.keys.dim;
-  const int head = blockIdx.y * kWarps + warp_id();
-  const int cache_head = head - op.q_out.cols / dim;
-  await_inputs();
-  if (cache_head < 0) {
-    norm_and_rotate(dim, op.q_gain, op.epsilon, op.rope, row, 0,
-                    head_of(op.q, r, head * dim * (op.q.cols / op.q_out.cols)),
-                    into(op.q_out, r, head * dim));
-  } else if (cache_head < op.keys.heads) {
-    norm_and_rotate(dim, op.k_gain, op.epsilon, op.rope, row, 0, head_of(op.k, r, cache_head * dim),
-                    into(op.keys, op.keys.offset(op.table, row.slot, cache_head, row.position)));
-  } else if (const int value_head = cache_head - op.keys.heads; value_head < op.values.heads) {
-    norm_and_rotate(
-        dim, nullptr, 0, {}, row, 0, head_of(op.v, r, value_head * dim),
-        into(op.values, op.values.offset(op.table, row.slot, value_head, row.position)));
-  }
-}
-
-// Query heads come first, then the key of the block that this row ends.
-__global__ void prepare_index(PrepareIndex op) {
-  const int r = blockIdx.x;
-  const Row& row = op.table.rows[r];
-  const int dim = op.k.cols;
-  const int first = (blockIdx.y * kWarps + warp_id()) * dim;
-  const Run run = op.table.runs[row.run];
-  await_inputs();
-  if (first < op.q.cols) {
-    norm_and_rotate(dim, op.q_gain, op.epsilon, op.rope, row, 0, head_of(op.q, r, first),
-                    into(op.q_out, r, first));
-  } else if (first == op.q.cols && (row.position + 1) % op.block_tokens == 0) {
-    const int back = op.block_tokens - 1;
-    const auto mean = [&](int i) {
-      float sum = 0;
-      for (int p = row.position - back; p <= row.position; ++p)
-        sum += op.pending.recall(op.k, run, p, i);
-      return sum / float(op.block_tokens);
-    };
-    const int block = row.position / op.block_tokens;
-    norm_and_rotate(dim, op.k_gain, op.epsilon, op.rope, row, back, mean,
-                    into(op.block_keys, op.block_keys.offset(op.table, row.slot, 0, block)));
-  }
-}
-
-Grid head_grid(int rows, int heads, int dim) {
-  return {blocks(rows, ceil_div(heads, kWarps)), kWarps * kWarp, sizeof(float) * kWarps * dim};
 }
 
 }  // namespace
 
-void run(const PrepareAttention& op, Launcher& launcher) {
-  const int heads = op.q_out.cols / op.keys.dim + 2 * op.keys.heads;
-  launcher.launch(prepare_attention, head_grid(op.q.rows, heads, op.keys.dim), op);
+void prepare_heads(const PrepareAttention& attention, const PrepareIndex& index,
+                   Launcher& launcher) {
+  const RowTable& table = attention.q ? attention.table : index.table;
+  const Heads heads{
+      .attention = attention,
+      .index = index,
+      .queries = attention.q ? attention.q_out.cols / attention.keys.dim : 0,
+      .cached = attention.keys.heads,
+      .index_queries = index.q ? index.q.cols / index.k.cols : 0,
+      .widest = round_up(std::max(attention.keys.dim, index.k.cols), 2),
+      .keeps_pending = index.pending.length >= index.block_tokens - 1 + longest_run(table)};
+  launcher.launch(prepare,
+                  {blocks(table.row_count, ceil_div(heads.count(), kWarps)), kWarps * kWarp,
+                   sizeof(float) * kWarps * 2 * heads.widest},
+                  heads, table);
+  if (index.k && !heads.keeps_pending) remember(table, index.k, index.pending, launcher);
 }
 
-void run(const PrepareIndex& op, Launcher& launcher) {
-  launcher.launch(prepare_index, head_grid(op.q.rows, op.q.cols / op.k.cols + 1, op.k.cols), op);
-  remember(op.table, op.k, op.pending, launcher);
-}
+void run(const PrepareAttention& op, Launcher& launcher) { prepare_heads(op, {}, launcher); }
+
+void run(const PrepareIndex& op, Launcher& launcher) { prepare_heads({}, op, launcher); }
 
 }  // namespace godwit::cuda

@@ -11,30 +11,43 @@ void remember(const RowTable& table, const Tensor& x, const History& history, La
 
 inline constexpr int kUsualTaps = 4;
 
+/// History::recall, without a branch.
+__device__ inline float recall(const History& history, const Tensor& x, const Run& run,
+                               int position, int col) {
+  const Element earlier(history.at(run.slot, max(position, 0)) + col);
+  Element source(x, run.first_row + position - run.position, col);
+  source.halves = position < run.position ? earlier.halves : source.halves;
+  source.is_f32 |= position < run.position;
+  const float value = source.load();
+  return __uint_as_float(__float_as_uint(value) & ~(position >> 31));
+}
+
 __device__ inline float convolve(const Conv& op, const Run& run, int position, int col) {
   float sum = 0;
-#pragma unroll kUsualTaps
-  for (int tap = 0; tap < op.taps; ++tap) {
-    const int source = position - op.reach() + tap * op.dilation;
-    sum = fmaf(op.kernel[col * op.taps + tap], op.history.recall(op.x, run, source, col), sum);
+#pragma unroll 1
+  for (int first = 0; first < op.taps; first += kUsualTaps) {
+#pragma unroll
+    for (int i = first; i < first + kUsualTaps; ++i) {
+      const int tap = min(i, op.taps - 1);
+      const float x = recall(op.history, op.x, run, position - op.reach() + tap * op.dilation, col);
+      sum = fmaf(op.kernel[col * op.taps + tap] * (i == tap), x, sum);
+    }
   }
   return silu(sum);
 }
 
-/// One warp norms and gates one head, whose element i is x(i).
-template <class Head>
-__device__ void norm_and_gate(const GatedNorm& op, int row, int head, Head x) {
-  float squares = 0;
-#pragma unroll 4
-  for (int i = lane_id(); i < op.head_dim; i += kWarp) squares = fmaf(x(i), x(i), squares);
-  const float scale = inverse_rms(warp_sum(squares), op.head_dim, op.epsilon);
-#pragma unroll 4
-  for (int i = lane_id(); i < op.head_dim; i += kWarp) {
-    const int col = head * op.head_dim + i;
-    const float gate = op.gate.load(row, col);
-    op.out.store(row, col,
-                 x(i) * scale * op.gain[i] * (op.sigmoid_gate ? sigmoid(gate) : silu(gate)));
-  }
+inline constexpr int kDeltaDim = 128;
+
+/// What GatedNorm multiplies element i of a head by, besides the head's inverse rms.
+__device__ inline float gain_and_gate(const GatedNorm& op, int row, int head, int i) {
+  const float gate = Element(op.gate, row, head * op.head_dim + i).load();
+  return op.gain[i] * sigmoid(gate) * (op.sigmoid_gate ? 1 : gate);
+}
+
+/// Of a head that a warp holds, four elements to a lane and zeros past its end.
+__device__ inline float head_inverse_rms(const GatedNorm& op, const Quad& x) {
+  return inverse_rms(warp_sum(fmaf(x[0], x[0], fmaf(x[1], x[1], fmaf(x[2], x[2], x[3] * x[3])))),
+                     op.head_dim, op.epsilon);
 }
 
 __device__ inline float log_decay(const GatedDelta& op, int row, int head) {
@@ -45,8 +58,6 @@ __device__ inline float log_decay(const GatedDelta& op, int row, int head) {
 __device__ inline float write_strength(const GatedDelta& op, int row, int head) {
   return sigmoid(op.b.row<float>(row)[head]);
 }
-
-inline constexpr int kDeltaDim = 128;
 
 /// For bf16 activations and heads of kDeltaDim.
 void delta_by_chunks(const GatedDelta& op, Launcher& launcher);

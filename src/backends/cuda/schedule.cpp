@@ -42,6 +42,14 @@ size_t fuse_delta_block(std::span<const Op> ops, Launcher& launcher) {
   return 3;
 }
 
+size_t fuse_preparations(std::span<const Op> ops, Launcher& launcher) {
+  const auto* attention = op_at<PrepareAttention>(ops, 0);
+  const auto* index = op_at<PrepareIndex>(ops, 1);
+  if (!attention || !index) return 0;
+  prepare_heads(*attention, *index, launcher);
+  return 2;
+}
+
 size_t queue_alone(std::span<const Op> ops, Launcher& launcher) {
   std::visit([&](const auto& op) { run(op, launcher); }, ops.front());
   return 1;
@@ -52,7 +60,8 @@ size_t queue_alone(std::span<const Op> ops, Launcher& launcher) {
 void queue_program(std::span<const Op> ops, Launcher& launcher) {
   while (!ops.empty()) {
     launcher.workspace().rewind(0);
-    for (const auto queue : {fuse_update_into_read, fuse_delta_block, queue_alone}) {
+    for (const auto queue :
+         {fuse_update_into_read, fuse_delta_block, fuse_preparations, queue_alone}) {
       if (const size_t taken = queue(ops, launcher)) {
         ops = ops.subspan(taken);
         break;
