@@ -30,10 +30,12 @@ class CudaBackend final : public Backend {
     cudaDeviceProp device{};
     check(cudaGetDeviceProperties(&device, 0), "reading the GPU's properties");
     name_ = device.name;
-    queue_ = {.multiprocessors = device.multiProcessorCount,
-              .dependent_launch = !options.portable && device.major >= 9,
-              .warpgroup_mma = !options.portable && device.major == 9,
-              .host_threads = &host_threads_};
+    queue_ = {
+        .multiprocessors = device.multiProcessorCount,
+        .shared_bytes = options.portable ? kPortableSharedBytes : device.sharedMemPerBlockOptin,
+        .dependent_launch = !options.portable && device.major >= 9,
+        .warpgroup_mma = !options.portable && device.major == 9,
+        .host_threads = &host_threads_};
     staging_ = allocate(kStagingBytes);
     check(cudaStreamCreateWithFlags(&queue_.stream, cudaStreamNonBlocking), "creating a stream");
   }

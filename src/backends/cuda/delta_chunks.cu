@@ -183,7 +183,7 @@ struct ScanShared {
   ScanStage stages[2];
   SharedTile<BFloat16, kChunk, kWarps * 16> values;  // a warp reads only the columns that it copied
 };
-static_assert(sizeof(ScanShared) <= kMaxSharedBytes);
+static_assert(sizeof(ScanShared) <= kPortableSharedBytes);
 
 // Everything is transposed: a warp owns 16 value columns as rows of A, and keeps its part of S^T in
 // sums, which turn into the next product's A without leaving their lanes. Warps share only inputs.

@@ -25,6 +25,7 @@ struct Shared {
 };
 
 // Without `conv.x` the inputs are read as they are, and without `norm.x` the output is written so.
+template <bool kFullWidth>
 __global__ void __launch_bounds__(kThreads, 2)
     step(const __grid_constant__ GatedDelta op, const __grid_constant__ Conv conv,
          const __grid_constant__ GatedNorm norm) {
@@ -56,12 +57,14 @@ __global__ void __launch_bounds__(kThreads, 2)
   prefetch_line(op.a_bias + head);
   await_inputs();
 
-  const int rows_held = col < heads.value_dim ? heads.key_dim - first_row : 0;
-  const int rows_stored = run.position > 0 ? rows_held : 0;
-  stored += first_row * heads.value_dim + col;
-  float state[kBandRows];
+  const int stride = kFullWidth ? kDeltaDim : heads.value_dim;
+  const int rows_held = kFullWidth ? kBandRows : (col < stride) * (heads.key_dim - first_row);
+  stored += first_row * stride + col;
+  float state[kBandRows] = {};
+  if (run.position > 0) {
 #pragma unroll
-  for (int i = 0; i < kBandRows; ++i) state[i] = i < rows_stored ? stored[i * heads.value_dim] : 0;
+    for (int i = 0; i < kBandRows; ++i) state[i] = i < rows_held ? stored[i * stride] : 0;
+  }
 
 #pragma unroll 1
   for (int token = 0; token < run.rows; ++token) {
@@ -128,8 +131,12 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 #pragma unroll
   for (int i = 0; i < kBandRows; ++i) {
-    if (i < rows_held) stored[i * heads.value_dim] = state[i];
+    if (i < rows_held) stored[i * stride] = state[i];
   }
+}
+
+bool has_full_heads(const GatedDelta& op) {
+  return op.heads.key_dim == kDeltaDim && op.heads.value_dim == kDeltaDim;
 }
 
 }  // namespace
@@ -138,13 +145,14 @@ void run_delta_block(const Conv& conv, const GatedDelta& delta, const GatedNorm&
                      Launcher& launcher) {
   need(std::max(delta.heads.key_dim, delta.heads.value_dim) <= kDeltaDim,
        "delta-net heads at most 128 wide");
-  launcher.launch(step, {blocks(delta.heads.value_heads, delta.table.run_count), kThreads}, delta,
-                  conv, norm);
+  launcher.launch(has_full_heads(delta) ? step<true> : step<false>,
+                  {blocks(delta.heads.value_heads, delta.table.run_count), kThreads}, delta, conv,
+                  norm);
 }
 
 void run(const GatedDelta& op, Launcher& launcher) {
-  const bool chunked = op.table.phase == Phase::kPrefill && op.precision == Precision::kFast &&
-                       op.heads.key_dim == kDeltaDim && op.heads.value_dim == kDeltaDim;
+  const bool chunked =
+      op.table.phase == Phase::kPrefill && op.precision == Precision::kFast && has_full_heads(op);
   if (chunked) return delta_by_chunks(op, launcher);
   run_delta_block({}, op, {}, launcher);
 }

@@ -13,12 +13,23 @@ inline constexpr unsigned kAllLanes = ~0u;
 __device__ inline int lane_id() { return threadIdx.x % kWarp; }
 __device__ inline int warp_id() { return threadIdx.x / kWarp; }
 
-/// Lets the next kernel start, then waits until every earlier one has ended. See Launcher.
-__device__ inline void await_inputs() {
+/// Waits until every earlier kernel has ended.
+__device__ inline void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+/// See Launcher.
+__device__ inline void await_inputs() {
+  let_next_kernel_start();
+  await_earlier_kernels();
 }
 
 __device__ inline void prefetch_line(const void* address) {
@@ -28,6 +39,7 @@ __device__ inline void prefetch_line(const void* address) {
 /// Starts moving a range into L2, with `threads` threads of which the caller is number `thread`.
 __device__ inline void prefetch(const void* data, int bytes, int thread, int threads) {
   constexpr int kLine = 128;
+#pragma unroll 1
   for (int at = thread * kLine; at < bytes; at += threads * kLine) {
     prefetch_line(static_cast<const char*>(data) + at);
   }

@@ -21,7 +21,7 @@ void Launcher::call_host(cudaHostFn_t function, void* context) {
 }
 
 void Launcher::launch_untyped(const void* kernel, const Grid& grid, void** params) {
-  need(grid.shared_bytes <= kMaxSharedBytes, "a row that fits in 99 KB of shared memory");
+  need(grid.shared_bytes <= queue_.shared_bytes, "rows that fit in the GPU's shared memory");
   need(grid.blocks.y <= 65535 && grid.blocks.z <= 65535, "fewer rows in a step");
   if (measuring_) return;
   if (grid.shared_bytes > size_t{32} << 10) {

@@ -20,11 +20,12 @@ void check(cudaError_t status, const char* step);
 void need(bool condition, const char* requirement);
 
 /// What every supported GPU gives one block.
-inline constexpr size_t kMaxSharedBytes = size_t{99} << 10;
+inline constexpr size_t kPortableSharedBytes = size_t{99} << 10;
 
 struct Queue {
   cudaStream_t stream = nullptr;
   int multiprocessors = 0;
+  size_t shared_bytes = kPortableSharedBytes;
   bool dependent_launch = false;
   bool warpgroup_mma = false;
   ThreadPool* host_threads = nullptr;

@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kMatvecThreads, 4) expand(const __grid_constan
     rows = {first_out / op.ids.cols, first_out / op.ids.cols + 1};
     prefetch(weight.table, op.experts * sizeof(void*), lane_id(), kWarp);
     prefetch(down.table, op.experts * sizeof(void*));
-    await_inputs();
+    await_earlier_kernels();
     expert = op.ids.row<int32_t>(0)[first_out];
   }
   const Range later = Range{0, down.count()}.share(index, weight.count());
@@ -93,7 +93,8 @@ __global__ void __launch_bounds__(kMatvecThreads, 4) expand(const __grid_constan
                             Range{0, weight.spans}.share(warp_id() % kHalf, kHalf));
   // The experts' second kernel is too short to hide its own reads: each block asks for a share.
   if (op.ids) prefetch(later_strips, later.size() * down.strip_bytes());
-  if (is_dense) await_inputs();
+  await_earlier_kernels();
+  let_next_kernel_start();  // only now, so that `contract` may read the routing before it waits
 
   const PartialSums& partial = multiply_rows(stream, op.x, rows);
   const int token = finished_token();
@@ -116,17 +117,17 @@ __global__ void __launch_bounds__(kMaxMixtureWarps* kWarp, 2)
   const int index = blockIdx.x / out.rows;
   const int used = op.ids.cols;
   const int stride = StagedTokens::stride_for(max(op.dense_hidden.cols, op.routed_hidden.cols));
-  await_inputs();
 
 #pragma unroll 1
   for (int slot = warp_id(); slot <= used; slot += blockDim.x / kWarp) {
     const bool is_shared = slot == used;
     const Strips& down = is_shared ? op.dense.down : op.routed.down;
-    const int expert = op.ids.row<int32_t>(row)[min(slot, used - 1)];
+    const int expert = __ldcg(op.ids.row<int32_t>(row) + min(slot, used - 1));
     const float given =
-        *(is_shared ? shared_logit.row<float>(row) : weights.row<float>(row) + slot);
+        __ldcg(is_shared ? shared_logit.row<float>(row) : weights.row<float>(row) + slot);
     const WeightStream stream(down, down.strip(index, expert), {0, down.spans});
     const StagedTokens hidden(down.cols, 1, warp_id() * stride);
+    await_inputs();
     hidden.fill(is_shared ? op.dense_hidden : op.routed_hidden, is_shared ? row : row * used + slot,
                 lane_id(), kWarp);
     const float weight = is_shared ? sigmoid(given) : given;
@@ -185,8 +186,8 @@ void matvec(const Experts& op, Launcher& launcher) {
   launch_expand(expansion, launcher);
 
   const int widest = std::max(expansion.dense_hidden.cols, expansion.routed_hidden.cols);
-  const size_t warp_bytes = kRingBytes + StagedTokens::stride_for(widest) * sizeof(BFloat16);
-  const int warps = std::clamp<int>((kMaxSharedBytes - 4096) / warp_bytes, 1,
+  const size_t warp_bytes = kBufferBytes + StagedTokens::stride_for(widest) * sizeof(BFloat16);
+  const int warps = std::clamp<int>((kPortableSharedBytes - 4096) / warp_bytes, 1,
                                     std::min(op.ids.cols + 1, kMaxMixtureWarps));
   launcher.launch(
       contract,

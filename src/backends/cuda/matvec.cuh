@@ -3,7 +3,7 @@
 // Weights take the tensor core's M side and tokens its N side, so 8 tokens cost what one does and
 // each token's sum has the same order whatever its neighbours. A warp starts copying its weights
 // into shared memory before it waits for its input, so that in a chain of short kernels they are
-// already there. Dynamic shared memory holds a ring for each warp, then the tokens.
+// already there. Dynamic shared memory holds a buffer for each warp, then the tokens.
 #pragma once
 
 #include "backends/cuda/packed.cuh"
@@ -14,7 +14,7 @@ inline constexpr int kMatvecTokens = 8;
 inline constexpr int kMatvecWarps = 8;
 inline constexpr int kMatvecThreads = kMatvecWarps * kWarp;
 /// An eighth of a Q8_0 strip 2,560 wide, or a quarter of a Q4_0 one.
-inline constexpr int kRingBytes = 5760;
+inline constexpr int kBufferBytes = 5760;
 
 struct Range {
   int first, end;
@@ -32,10 +32,10 @@ struct StagedTokens {
 
   GODWIT_HOST_DEVICE static int stride_for(int cols) { return round_up(cols, kTileCols) + 8; }
 
-  /// At `offset` elements past the rings.
+  /// At `offset` elements past the buffers.
   __device__ StagedTokens(int cols, int tokens, int offset = 0)
       : data(reinterpret_cast<BFloat16*>(dynamic_shared<std::byte>() +
-                                         blockDim.x / kWarp * kRingBytes) +
+                                         blockDim.x / kWarp * kBufferBytes) +
              offset),
         stride(stride_for(cols)),
         count(tokens) {}
@@ -44,8 +44,10 @@ struct StagedTokens {
   __device__ void fill(const Tensor& x, int first_row, int thread, int threads) const {
     constexpr int kBatch = 3;
     const int pieces = stride / 8 - 1;
+#pragma unroll 1
     for (int token = 0; token < count; ++token) {
       const auto* from = reinterpret_cast<const uint4*>(x.row<BFloat16>(first_row + token));
+#pragma unroll 1
       for (int first = thread; first < pieces; first += kBatch * threads) {
         uint4 loaded[kBatch];
 #pragma unroll
@@ -67,12 +69,12 @@ struct TokenGroups {
 
   TokenGroups() = default;
   TokenGroups(int step_rows, int cols) : rows(step_rows) {
-    constexpr int kRings = kMatvecWarps * kRingBytes;
+    constexpr int kBuffers = kMatvecWarps * kBufferBytes;
     constexpr int kRoom = 46 << 10;
     const int row_bytes = StagedTokens::stride_for(cols) * sizeof(BFloat16);
     size = std::clamp(kRoom / row_bytes, 1, std::min(rows, kMatvecTokens));
     count = ceil_div(rows, size);
-    shared_bytes = kRings + size * row_bytes;
+    shared_bytes = kBuffers + size * row_bytes;
   }
 
   __device__ Range operator[](int index) const {
@@ -80,20 +82,17 @@ struct TokenGroups {
   }
 };
 
-/// Some spans of a strip on their way through the calling warp's ring. Those that do not fit yet
+/// Some spans of a strip on their way through the calling warp's buffer. Those that do not fit yet
 /// wait in L2.
 class WeightStream {
  public:
   __device__ WeightStream(const Strips& weight, const std::byte* strip, Range spans)
       : type_(weight.type),
         first_tile_(spans.first * weight.span_tiles),
-        spans_(spans.size()),
+        bytes_(spans.size() * weight.span_bytes),
         source_(strip + spans.first * weight.span_bytes) {
-    const int bytes = weight.span_bytes;
-    int slot = 0;
-#pragma unroll 1
-    for (; (slot + 1) * bytes <= kRingBytes; ++slot) request(slot, slot, bytes);
-    prefetch(source_ + slot * bytes, (spans_ - slot) * bytes, lane_id(), kWarp);
+    request(0);
+    prefetch(source_ + kBufferBytes, bytes_ - kBufferBytes, lane_id(), kWarp);
   }
 
   /// The product with tokens whose first column is that of tile `origin`.
@@ -102,49 +101,55 @@ class WeightStream {
     const BFloat16* x = tokens.data + min(lane_id() % 8, tokens.count - 1) * tokens.stride +
                         (first_tile_ - origin) * kTileCols + lane_id() / 8 * 8;
     Sums chains[2] = {};
-    with_format(type_, [&]<class F>(F) {
-      constexpr int kBytes = Packed<F>::tile_offset(Packed<F>::kSpanTiles);
-      constexpr int kSlots = kRingBytes / kBytes;
 #pragma unroll 1
-      for (int span = 0, slot = 0; span < spans_; ++span, slot = slot + 1 < kSlots ? slot + 1 : 0) {
-        await_copies<kSlots - 1>();
-        __syncwarp();
+    for (int done = 0; done < bytes_;) {
+      if (done > 0) request(done);
+      await_copies<0>();
+      __syncwarp();
+      with_format(type_, [&]<class F>(F) {
+        constexpr int kSpanBytes = Packed<F>::tile_offset(Packed<F>::kSpanTiles);
+        const int spans = unsigned(min(bytes_ - done, kBufferBytes)) / kSpanBytes;
+        done += spans * kSpanBytes;
+        auto next = Packed<F>::load(buffer(), 0, lane_id());
+        const int tiles = spans * Packed<F>::kSpanTiles;
 #pragma unroll 1
-        for (int tile = 0; tile < Packed<F>::kSpanTiles; ++tile, x += kTileCols) {
-          const auto raw = Packed<F>::load(ring() + slot * kBytes, tile, lane_id());
+        for (int tile = 1; tile <= tiles; ++tile, x += kTileCols) {
           const Fragment b[2] = {load_matrices(x), load_matrices(x + 32)};
+          Fragment a[4];
+#pragma unroll
+          for (int step = 0; step < 4; ++step) a[step] = decode_fragment<F>(next, step);
+          next = Packed<F>::load(buffer(), min(tile, tiles - 1), lane_id());
 #pragma unroll
           for (int step = 0; step < 4; ++step) {
-            mma_bf16(chains[step % 2], decode_fragment<F>(raw, step), b[step / 2][step % 2 * 2],
+            mma_bf16(chains[step % 2], a[step], b[step / 2][step % 2 * 2],
                      b[step / 2][step % 2 * 2 + 1]);
           }
         }
-        __syncwarp();
-        request(span + kSlots, slot, kBytes);
-      }
-    });
+      });
+      __syncwarp();
+    }
 #pragma unroll
     for (int j = 0; j < 4; ++j) sums[j] = chains[0][j] + chains[1][j];
   }
 
  private:
-  __device__ static std::byte* ring() {
-    return dynamic_shared<std::byte>() + warp_id() * kRingBytes;
+  __device__ static std::byte* buffer() {
+    return dynamic_shared<std::byte>() + warp_id() * kBufferBytes;
   }
 
-  __device__ void request(int span, int slot, int bytes) const {
-    if (span < spans_) {
-      std::byte* to = ring() + slot * bytes + lane_id() * 16;
-      const std::byte* from = source_ + span * bytes + lane_id() * 16;
-      for (int at = 0; at < bytes; at += kWarp * 16) {
-        if (at + lane_id() * 16 < bytes) copy_async(to + at, from + at);
-      }
+  __device__ void request(int first) const {
+    std::byte* to = buffer() + lane_id() * 16;
+    const std::byte* from = source_ + first + lane_id() * 16;
+    const int left = min(bytes_ - first, kBufferBytes) - lane_id() * 16;
+#pragma unroll
+    for (int at = 0; at < kBufferBytes; at += kWarp * 16) {
+      if (at < left) copy_async(to + at, from + at);
     }
     commit_copies();
   }
 
   WeightType type_;
-  int first_tile_, spans_;
+  int first_tile_, bytes_;
   const std::byte* source_;
 };
 
