@@ -15,9 +15,7 @@ find_package(PkgConfig REQUIRED)
 
 # Each layer depends only on those before it.
 foreach(layer core formats ops backends text hub models engine cli)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
-    add_subdirectory(src/${layer})
-  endif()
+  add_subdirectory(src/${layer})
 endforeach()
 
 if(GODWIT_TESTS)

@@ -30,11 +30,12 @@ class CudaBackend final : public Backend {
     cudaDeviceProp device{};
     check(cudaGetDeviceProperties(&device, 0), "reading the GPU's properties");
     name_ = device.name;
+    const bool hopper_features = !options.portable && compiled_architecture() >= 90;
     queue_ = {
         .multiprocessors = device.multiProcessorCount,
         .shared_bytes = options.portable ? kPortableSharedBytes : device.sharedMemPerBlockOptin,
-        .dependent_launch = !options.portable && device.major >= 9,
-        .warpgroup_mma = !options.portable && device.major == 9,
+        .dependent_launch = hopper_features,
+        .warpgroup_mma = hopper_features && device.major == 9,
         .host_threads = &host_threads_};
     staging_ = allocate(kStagingBytes);
     check(cudaStreamCreateWithFlags(&queue_.stream, cudaStreamNonBlocking), "creating a stream");

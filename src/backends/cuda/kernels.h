@@ -54,6 +54,9 @@ void pack(const MatrixShape& shape, const void* stored, void* packed, Launcher& 
 void draw_random(const MatrixShape& shape, int64_t first_row, RandomWeights random, void* stored,
                  Launcher& launcher);
 
+/// The compute capability, times 10, that the kernels on this GPU were compiled for.
+int compiled_architecture();
+
 inline Tensor workspace_tensor(Launcher& launcher, DType type, int rows, int64_t cols) {
   Tensor tensor{.type = type, .rows = rows, .cols = static_cast<int>(cols)};
   tensor.data = launcher.workspace().take(tensor.bytes());

@@ -43,10 +43,10 @@ struct DecodeMix {
     return sum;
   }
 
-  /// Eight values of a stream, as they are once the update is applied.
   struct Eight {
     Quad half[2];
   };
+  /// Values of a stream, as they are once the update is applied.
   __device__ Eight updated(int row, int stream, int col) const {
     const float* residual = op.residual.row<float>(row) + stream * op.out.cols + col;
     Eight x{load_quad(residual), load_quad(residual + 4)};

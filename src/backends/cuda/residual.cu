@@ -53,6 +53,12 @@ void need_quads(int width) { need(width % 4 == 0, "a hidden size that is a multi
 
 }  // namespace
 
+int compiled_architecture() {
+  cudaFuncAttributes any_kernel{};
+  check(cudaFuncGetAttributes(&any_kernel, accumulate), "loading kernels for this GPU");
+  return any_kernel.ptxVersion;
+}
+
 void run(const Accumulate& op, Launcher& launcher) {
   need_quads(op.update.cols);
   launcher.launch(accumulate, {blocks(op.update.rows, op.residual.cols / op.update.cols), kThreads},

@@ -1,6 +1,6 @@
 // Hopper's warpgroup matrix instructions, with A in registers and B in shared memory. Four warps
-// each give one A fragment and receive the sums that eight mma.m16n8k16 would. Other targets
-// compile these to nothing.
+// each give one A fragment and receive the sums that eight mma.m16n8k16 would. On other targets
+// they trap.
 #pragma once
 
 #include "backends/cuda/mma.cuh"
@@ -8,7 +8,7 @@
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define GODWIT_SM90A(...) asm volatile(__VA_ARGS__)
 #else
-#define GODWIT_SM90A(...)
+#define GODWIT_SM90A(...) __trap()
 #endif
 
 namespace godwit::cuda::wgmma {
