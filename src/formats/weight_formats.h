@@ -172,7 +172,8 @@ struct Q6_K : Quantized<Q6_K> {
     Half d;
   };
   GODWIT_HOST_DEVICE static float scale(const Block& block, int i) {
-    return float(block.d) * float(block.scales[i / 16]);
+    const int8_t multiple = block.scales[i / kGroup];
+    return float(block.d) * float(multiple);
   }
   GODWIT_HOST_DEVICE static int code(const Block& block, int i) {
     const int low = block.nibbles[i / 128 * 64 + i % 64] >> (i / 64 % 2 * 4) & 15;

@@ -78,7 +78,7 @@ class Validator {
   }
 
   void check(const MoeConfig& moe) const {
-    within("the number of experts", moe.experts, 1, 4096);
+    within("the number of experts", moe.experts, 1, 1024);
     within("the number of experts per token", moe.experts_used, 1, std::min(moe.experts, 32));
     within("the expert width", moe.width, 1, kMaxMlpWidth);
     within("the shared expert's width", moe.shared_width, 1, kMaxMlpWidth);

@@ -63,7 +63,7 @@ ExpertWeights WeightLoader::experts(const std::string& name, int64_t rows, int64
     addresses.push_back(expert.data);
   }
   sizes_.bytes_per_token += moe.experts_used * expert.bytes();
-  return {expert, moe.experts, constants(std::move(addresses))};
+  return {{expert.type, rows, cols}, moe.experts, constants(std::move(addresses))};
 }
 
 const float* WeightLoader::values(const std::string& name, int64_t count) {

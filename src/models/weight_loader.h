@@ -35,7 +35,8 @@ class WeightLoader {
     const size_t bytes = items.size() * sizeof(T);
     T* address = arena_.take<T>(items.size());
     transfers_.push_back({bytes, [=, held = std::move(items)](Backend& backend, ThreadPool&) {
-                            backend.upload(address, held.data(), bytes);
+                            backend.upload(static_cast<void*>(address),
+                                           static_cast<const void*>(held.data()), bytes);
                           }});
     return address;
   }

@@ -16,6 +16,7 @@ foreach(file IN LISTS test_files)
   set_tests_properties(${name} PROPERTIES
     LABELS system
     ENVIRONMENT GODWIT_BIN=${PROJECT_BINARY_DIR}/godwit
+    ENVIRONMENT_MODIFICATION PYTHONDONTWRITEBYTECODE=unset:  # or each import of torch compiles it
     SKIP_REGULAR_EXPRESSION "\n=+ [0-9]+ skipped(, [0-9]+ warnings?)? in "
     TIMEOUT 1200)
 endforeach()

@@ -207,7 +207,7 @@ def test_a_wrong_configuration(folder, refused, change, cause):
 
 @pytest.mark.parametrize(
     "change",
-    [{"vocab_size": 2**22}, {"hidden_size": 2**16}, {"num_experts": 4096}, {"head_dim": 512}],
+    [{"vocab_size": 2**22}, {"hidden_size": 2**16}, {"num_experts": 1024}, {"head_dim": 512}],
     ids=str,
 )
 def test_a_configuration_far_larger_than_its_weights(folder, refused, change):

@@ -11,7 +11,9 @@ Vector swiglu(const SwiGlu<Weight>& weights, const Vector& x) {
   return multiply(weights.down, hidden);
 }
 
-Weight expert(const ExpertWeights& weights, int id) { return {weights, weights.table[id]}; }
+Weight expert(const ExpertWeights& weights, int id) {
+  return {{weights.type, weights.rows, weights.cols}, weights.table[id]};
+}
 
 }  // namespace
 
