@@ -54,7 +54,7 @@ std::string compare(const std::string& name, const Observed& found, const Observ
     const auto found_row = found.rows.find(key);
     if (found_row == found.rows.end()) continue;
     count += std::ssize(expected_row) / element_bytes(expected.type);
-    if (found_row->second == expected_row) continue;
+    if (memcmp(found_row->second.data(), expected_row.data(), expected_row.size()) == 0) continue;
     const std::vector<double> got = values_of(found_row->second, found.type);
     const std::vector<double> want = values_of(expected_row, expected.type);
     const double typical = typical_size(want);

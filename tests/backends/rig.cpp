@@ -16,6 +16,7 @@ namespace {
 using Bytes = std::vector<std::byte>;
 
 constexpr int kPageTokens = 64;
+constexpr size_t kDraws = 1 << 16;
 /// NaN in every floating-point type.
 constexpr std::byte kPoison{0xff};
 
@@ -24,7 +25,7 @@ Bytes poisoned(size_t bytes) { return Bytes(bytes, kPoison); }
 /// Random rows are windows on one list of draws, which keeps long contexts cheap to make.
 const std::vector<float>& normal_draws() {
   static const std::vector<float> draws = [] {
-    std::vector<float> values(1 << 16);
+    std::vector<float> values(kDraws);
     for (size_t i = 0; i < values.size(); ++i) {
       const auto uniform = [i](int which) { return double(hash64(which, i) >> 11) * 0x1p-53; };
       values[i] = static_cast<float>(std::sqrt(-2 * std::log1p(-uniform(1))) *
@@ -37,10 +38,11 @@ const std::vector<float>& normal_draws() {
 
 void fill(void* to, DType type, size_t count, uint64_t seed, Distribution distribution) {
   const std::vector<float>& draws = normal_draws();
+  uint64_t start = 0;
   for (size_t i = 0; i < count; ++i) {
     // Each lap starts somewhere else, so that long rows do not repeat.
-    const size_t at = (hash64(seed, i / draws.size()) + i) % draws.size();
-    store_element(to, type, static_cast<int64_t>(i), distribution(draws[at]));
+    if (i % kDraws == 0) start = hash64(seed, i / kDraws);
+    store_element(to, type, static_cast<int64_t>(i), distribution(draws[(start + i) % kDraws]));
   }
 }
 
@@ -282,16 +284,15 @@ CachePlane Rig::plane(int heads, int dim, int tokens_per_entry, Filled filled,
   CachePlane plane{nullptr, numerics_.cache, heads, dim, std::countr_zero(page_entries)};
   plane.data = kept([&] {
     const size_t element = element_bytes(plane.type);
-    const size_t windows = normal_draws().size();
-    Bytes source((windows + dim) * element);
-    fill(source.data(), plane.type, windows + dim, requests_, distribution);
+    Bytes source((kDraws + dim) * element);
+    fill(source.data(), plane.type, kDraws + dim, requests_, distribution);
     Bytes bytes = poisoned(element * page_count_ * heads * page_entries * dim);
     const RowTable table{.pages = pages_.data(), .pages_per_slot = table_.pages_per_slot};
     for (int sequence = 0; const Extent& extent : extents_) {
       const int slot = slot_of(sequence++);
       const int tokens = filled == Filled::kBeforeSteps ? extent.begin : extent.end;
       for (int i = 0; i < tokens / tokens_per_entry * heads; ++i) {
-        const size_t window = row_seed({.position = i, .slot = slot}) % windows;
+        const size_t window = row_seed({.position = i, .slot = slot}) % kDraws;
         std::copy_n(&source[window * element], dim * element,
                     &bytes[plane.offset(table, slot, i % heads, i / heads) * element]);
       }
