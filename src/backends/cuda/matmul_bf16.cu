@@ -69,6 +69,19 @@ class TokenLoader {
   int cols_;
 };
 
+/// wgmma reads A long after it is issued. ptxas keeps arithmetic from overwriting those registers
+/// too early, but not its own copies, so weights that need no decoding are multiplied by one.
+template <class F>
+__device__ Fragment decode_for_wgmma(const typename Packed<F>::Raw& raw, int step) {
+  Fragment a = decode_fragment<F>(raw, step);
+  if constexpr (F::kType == WeightType::kBF16) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j)
+      a[j] = packing::fma_bf16(a[j], packing::kOnes, packing::kMinusZeros);
+  }
+  return a;
+}
+
 template <int kRows>
 __device__ void multiply_by_warpgroup(StripSums& sums, Fragment (&a)[4], Stage& stage) {
 #pragma unroll
@@ -129,7 +142,10 @@ __device__ void accumulate(const Product& product, const RowGroup& group,
     for (int side = 0; side < 2; ++side) {
       if constexpr (kWarpgroup) wgmma::await<1>();
 #pragma unroll
-      for (int step = 0; step < 4; ++step) a[side][step] = decode_fragment<F>(raw[side], step);
+      for (int step = 0; step < 4; ++step) {
+        a[side][step] =
+            kWarpgroup ? decode_for_wgmma<F>(raw[side], step) : decode_fragment<F>(raw[side], step);
+      }
       raw[side] = Packed<F>::load(strips[side], min(tile + 1, tiles - 1), lane_id());
       if constexpr (kWarpgroup) multiply_by_warpgroup<kRows>(sums[side], a[side], stage);
     }

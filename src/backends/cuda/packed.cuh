@@ -53,6 +53,7 @@ __device__ inline uint32_t fma_bf16(uint32_t a, uint32_t b, uint32_t c) {
 
 // In bf16, 128 + n has n in its low 7 bits: an OR turns small integers into floats.
 inline constexpr uint32_t kOnes = 0x3f803f80;
+inline constexpr uint32_t kMinusZeros = 0x80008000;
 inline constexpr uint32_t kPlus128 = 0x43004300;
 inline constexpr uint32_t kMinus128 = 0xc300c300;
 
@@ -284,7 +285,7 @@ struct Quantized {
   __device__ static uint32_t rounded(const Raw& raw, int pair) {
     const auto [scale, minimum] = affine(raw, pair);
     return fma_bf16(raw.codes[pair], pack_bf16(scale, scale),
-                    F::kHasMinimum ? pack_bf16(-minimum, -minimum) : 0x80008000);
+                    F::kHasMinimum ? pack_bf16(-minimum, -minimum) : kMinusZeros);
   }
 
   __device__ static float2 exact(const Raw& raw, int pair) {
