@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/host_backend.h"
@@ -14,6 +15,11 @@ namespace {
 
 constexpr std::array kStepRows = {1, 3, 1, 9, 1, 70};
 constexpr int kDecodedTokens = 3;
+
+/// GODWIT_TEST_BRIEF runs every case on a few rows and in one schedule. It is for tools such as
+/// racecheck, which look inside single kernels and are a thousand times slower.
+const bool is_brief = std::getenv("GODWIT_TEST_BRIEF") != nullptr;
+constexpr int kBriefRows = 3;
 
 class ReferenceExecutable final : public Executable {
  public:
@@ -137,25 +143,31 @@ void Ops::check(const std::string& name, const Schedule& schedule, const Case& r
 
 void Ops::check_rows(const std::string& name, Rows rows, const Case& record) {
   const Phase phase = GetParam().phase;
+  const std::string full_name = fmt::format("{}, {} rows", name, rows.run);
+  if (is_brief) rows = {std::min(rows.run, kBriefRows), 1};
   Step sample{phase};
   for (int i = 0; i < rows.referenced; ++i) {
     sample.spans.push_back({0, rows.run - 1 - i * rows.run / rows.referenced, 1});
   }
   Schedule split;
   cut(split, phase, {0, 0, rows.run}, kStepRows);
-  check_all(fmt::format("{}, {} rows", name, rows.run), record, {sample},
-            {{phase, {{0, 0, rows.run}}}}, split);
+  check_all(full_name, record, {sample}, {{phase, {{0, 0, rows.run}}}}, split);
 }
 
 void Ops::check_sequences(const std::string& name, const Runs& runs, const Case& record) {
   const Phase phase = GetParam().phase;
-  Schedule whole(1 + kDecodedTokens, {Phase::kDecode});
+  const int decoded_rows = is_brief ? 0 : kDecodedTokens;
+  Schedule whole(1 + decoded_rows, {Phase::kDecode});
   whole[0].phase = phase;
   Schedule split;
-  for (int sequence = 0; const auto& [position, rows] : runs) {
+  int first_rows = 0;
+  for (int sequence = 0; auto [position, rows] : runs) {
+    const bool is_chunked = phase == Phase::kPrefill && GetParam().precision == Precision::kFast;
+    if (is_brief) rows = std::min(rows, is_chunked ? kChunkTokens + 1 : kBriefRows);
     const Span span{sequence++, position, rows};
-    const Span decoded{span.sequence, position + rows, kDecodedTokens};
+    const Span decoded{span.sequence, position + rows, decoded_rows};
     whole[0].spans.push_back(span);
+    first_rows += rows;
     for (int i = 0; i < decoded.rows; ++i) {
       whole[1 + i].spans.push_back({span.sequence, decoded.position + i, 1});
     }
@@ -167,7 +179,7 @@ void Ops::check_sequences(const std::string& name, const Runs& runs, const Case&
     cut(split, phase, span, sizes);
     cut(split, Phase::kDecode, decoded, {});
   }
-  check_all(name, record, whole, whole, split);
+  check_all(fmt::format("{}, {} rows", name, first_rows), record, whole, whole, split);
 }
 
 void Ops::check_all(const std::string& name, const Case& record, const Schedule& referenced,
@@ -180,7 +192,7 @@ void Ops::check_all(const std::string& name, const Case& record, const Schedule&
   const Observations& reference = expected(name, backend_->numerics(precision), referenced, record);
   const Observations together = observe(whole, record);
   const bool is_right = passes("batched", differences(together, reference, precision));
-  if (!split) return;
+  if (!split || is_brief) return;
 
   // Bits must not depend on the number of threads either.
   const auto one_thread = backend_->is_host() ? GetParam().target.open(1) : nullptr;
