@@ -7,6 +7,7 @@
 #include <system_error>
 #include <utility>
 
+#include "core/cpu_quota.h"
 #include "core/error.h"
 
 namespace godwit {
@@ -39,8 +40,11 @@ void wait_for_change(const std::atomic<uint32_t>& value, uint32_t old) {
 
 int available_cores() {
   cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof(cores), &cores) == 0) return CPU_COUNT(&cores);
-  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+  const int visible = sched_getaffinity(0, sizeof(cores), &cores) == 0
+                          ? CPU_COUNT(&cores)
+                          : std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+  // A container may see all the host's cores. Threads beyond its quota would spin that away.
+  return std::min(visible, cpu_quota().value_or(visible));
 }
 
 ThreadPool::ThreadPool(int threads) : stretches_(threads > 0 ? threads : available_cores()) {

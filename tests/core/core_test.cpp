@@ -7,6 +7,7 @@
 #include <thread>
 #include <vector>
 
+#include "core/cpu_quota.h"
 #include "core/file.h"
 #include "core/json.h"
 #include "core/numeric.h"
@@ -136,6 +137,21 @@ TEST(Rounding, GoesUpOnlyWhenNeeded) {
   EXPECT_EQ(ceil_div(0, 4), 0);
   EXPECT_EQ(ceil_div(8, 4), 2);
   EXPECT_EQ(round_up(int64_t{1} << 40 | 1, 64), int64_t{1} << 40 | 64);
+}
+
+TEST(CpuQuota, ReadsBothVersionsOfCgroups) {
+  const ScratchFolder cgroup;
+  const auto quota_with = [&](const std::string& file, std::string_view text) {
+    cgroup.write(file, text);
+    return cpu_quota(cgroup.path());
+  };
+  EXPECT_EQ(cpu_quota(cgroup.path()), std::nullopt);
+  EXPECT_EQ(quota_with("cpu.max", "400000 100000\n"), 4);
+  EXPECT_EQ(quota_with("cpu.max", "50000 100000\n"), 1);
+  EXPECT_EQ(quota_with("cpu.max", "max 100000\n"), std::nullopt);
+  cgroup.write("cpu/cpu.cfs_period_us", "100000\n");
+  EXPECT_EQ(quota_with("cpu/cpu.cfs_quota_us", "250000\n"), 3);
+  EXPECT_EQ(quota_with("cpu/cpu.cfs_quota_us", "-1\n"), std::nullopt);
 }
 
 TEST(ThreadPool, VisitsEachIndexOnceAndNeverSharesAThreadNumber) {
