@@ -18,6 +18,17 @@ void require_count(std::string_view name, int count, int limit) {
   require(count >= 1 && count <= limit, "{} must be from 1 to {}, not {}", name, limit, count);
 }
 
+/// Judged by the MLP or the experts, which hold most of any model's weights.
+bool shrinks_to_q4_0(const Model& model) {
+  const auto shrinks = [](const MatrixShape& matrix) {
+    return matrix.cols % block_weights(WeightType::kQ4_0) == 0 &&
+           stored_bytes(WeightType::kQ4_0, matrix.cols) < matrix.row_bytes();
+  };
+  const auto& mlp = model.layers.front().mlp;
+  const auto* moe = std::get_if<MoeWeights>(&mlp);
+  return moe ? shrinks(moe->routed.up) : shrinks(std::get<SwiGlu<Weight>>(mlp).up);
+}
+
 class Planner {
  public:
   Planner(const Model& model, const Backend& backend, const PlanOptions& options)
@@ -125,7 +136,8 @@ class Planner {
 
     const std::string raise = plan.total() <= free_ ? "raise --gpu-memory, or " : "";
     if (plan.cache + step + slots < shortfall) {
-      return raise + "use smaller weights, such as with --quantize q4_0";
+      return raise + (shrinks_to_q4_0(model_) ? "use smaller weights, such as with --quantize q4_0"
+                                              : "use a smaller model");
     }
     if (largest == step) return raise + "lower --chunk";
     if (largest == slots) return raise + "run fewer sequences at once";

@@ -295,6 +295,12 @@ def test_refusals_give_the_numbers(call, model, tmp_path):
     assert "sequence of 110" in refusal("bench", "-p", 10, "-n", 1, "-d", 100, "--ctx", 100)
 
 
+def test_quantizing_is_suggested_only_if_it_would_help(call, model):
+    command = ["run", "-m", model, "-p", "a", "--gpu-memory", "1K"]
+    assert call(*command, status=1).stderr.endswith(b"such as with --quantize q4_0\n")
+    assert call(*command, "--quantize", "q4_0", status=1).stderr.endswith(b"a smaller model\n")
+
+
 def test_a_context_past_the_trained_length_warns(call, model):
     command = ["run", "-m", model, "-p", "a", "--ctx", (1 << 17) + 1]
     assert b"past the 131072 tokens" in call(*command).stderr
