@@ -301,6 +301,13 @@ def test_quantizing_is_suggested_only_if_it_would_help(call, model):
     assert call(*command, "--quantize", "q4_0", status=1).stderr.endswith(b"a smaller model\n")
 
 
+def test_a_folder_of_gguf_files_suggests_one(call, tmp_path):
+    for name in ["config.json", "b.gguf", "a.gguf"]:
+        (tmp_path / name).touch()
+    result = call("run", "-m", tmp_path, "-p", "a", status=1)
+    assert f"such as {tmp_path / 'a.gguf'},".encode() in result.stderr
+
+
 def test_a_context_past_the_trained_length_warns(call, model):
     command = ["run", "-m", model, "-p", "a", "--ctx", (1 << 17) + 1]
     assert b"past the 131072 tokens" in call(*command).stderr
