@@ -16,6 +16,8 @@
 namespace godwit {
 namespace {
 
+using namespace std::string_view_literals;
+
 [[noreturn]] void fail_with_errno(const std::filesystem::path& path) {
   const std::string cause = std::generic_category().message(errno);
   fail("{}: {}", path.string(), cause);
@@ -100,12 +102,17 @@ std::string read_text_file(const std::filesystem::path& path, size_t max_bytes) 
   if (fstat(file.get(), &status) == 0) require_within_limit(static_cast<size_t>(status.st_size));
 
   std::string bytes;
+  bytes.reserve(static_cast<size_t>(status.st_size));
   std::array<char, 1 << 16> buffer{};
   while (const ssize_t count = read(file.get(), buffer.data(), buffer.size())) {
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) fail_with_errno(path);
     bytes.append(buffer.data(), static_cast<size_t>(count));
     require_within_limit(bytes.size());
+  }
+  for (const std::string_view mark : {"\xff\xfe\0\0"sv, "\0\0\xfe\xff"sv}) {
+    require(!bytes.starts_with(mark), "{}: UTF-32 text is not supported; save it as UTF-8",
+            path.string());
   }
   if (bytes.starts_with("\xef\xbb\xbf")) return bytes.substr(3);
   if (bytes.starts_with("\xff\xfe")) return utf16_to_utf8(bytes, false, path.string());

@@ -61,6 +61,12 @@ TEST(TextFile, RefusesBrokenUtf16) {
   EXPECT_ERROR(read_text_file(folder.write("a", "\xff\xfe\xa4\xddx\0"sv)), "surrogate at byte 2");
 }
 
+TEST(TextFile, DoesNotTakeUtf32ForUtf16) {
+  const ScratchFolder folder;
+  EXPECT_ERROR(read_text_file(folder.write("little", "\xff\xfe\0\0x\0\0\0"sv)), "little: UTF-32");
+  EXPECT_ERROR(read_text_file(folder.write("big", "\0\0\xfe\xff\0\0\0x"sv)), "big: UTF-32");
+}
+
 TEST(TextFile, HasALimitThatAlsoHoldsForPipes) {
   const ScratchFolder folder;
   EXPECT_EQ(read_text_file(folder.write("a", "1234"), 4), "1234");
