@@ -9,6 +9,7 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <utility>
@@ -133,6 +134,27 @@ std::string read_input(const std::string& path) {
             kMaxTextFileBytes);
   }
   return bytes;
+}
+
+std::string input_name(const std::string& path) { return path == "-" ? "stdin" : path; }
+
+std::optional<std::string> read_line() {
+  std::string line;
+  for (int byte = std::getchar(); byte != '\n'; byte = std::getchar()) {
+    if (byte != EOF) {
+      require(line.size() < kMaxTextFileBytes, "stdin: a line is longer than the limit of {} bytes",
+              kMaxTextFileBytes);
+      line += static_cast<char>(byte);
+      continue;
+    }
+    const int error = std::ferror(stdin) ? errno : 0;
+    std::clearerr(stdin);
+    if (error == 0) return line.empty() ? std::nullopt : std::optional(line);
+    if (error == EINTR) return std::nullopt;
+    if (!should_retry(Stream::kIn)) fail("stdin: {}", std::strerror(error));
+  }
+  if (line.ends_with('\r')) line.pop_back();
+  return line;
 }
 
 ProgressBar::ProgressBar(std::string label, Unit unit, bool logged)

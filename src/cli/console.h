@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -34,6 +35,11 @@ std::string counted(int64_t count, std::string_view noun);
 
 /// A file's text as read_text_file gives it, or for "-" the bytes of stdin.
 std::string read_input(const std::string& path);
+/// What errors call that input.
+std::string input_name(const std::string& path);
+
+/// A line of stdin without its ending. Nothing at the end of input, or if a signal came first.
+std::optional<std::string> read_line();
 
 /// Draws on stderr, if it is a terminal, once a task has proved slow, and leaves no trace.
 class ProgressBar {

@@ -11,14 +11,14 @@
 namespace godwit::cli {
 namespace {
 
-std::vector<int32_t> read_ids(const std::string& path, int vocabulary) {
-  const nlohmann::json array = parse_json(read_input(path), path);
-  require(array.is_array(), "{}: expected a JSON array of token ids, found {}", path,
+std::vector<int32_t> parse_ids(std::string_view text, const std::string& name, int vocabulary) {
+  const nlohmann::json array = parse_json(text, name);
+  require(array.is_array(), "{}: expected a JSON array of token ids, found {}", name,
           array.type_name());
   std::vector<int32_t> ids;
   for (const nlohmann::json& id : array) {
     if (!id.is_number_unsigned() || id.get<uint64_t>() >= static_cast<uint64_t>(vocabulary)) {
-      fail("{}: item {}: expected a token id from 0 to {}, found {}", path, ids.size(),
+      fail("{}: item {}: expected a token id from 0 to {}, found {}", name, ids.size(),
            vocabulary - 1, id.is_number() ? id.dump() : id.type_name());
     }
     ids.push_back(id.get<int32_t>());
@@ -28,12 +28,13 @@ std::vector<int32_t> read_ids(const std::string& path, int vocabulary) {
 
 std::vector<int32_t> read_tokens(const EvalOptions& options, const PlannedModel& planned) {
   const std::string& path = options.ids_file ? *options.ids_file : options.text_file.value();
+  const std::string name = input_name(path);
   std::vector<int32_t> tokens =
-      options.ids_file ? read_ids(path, planned.config().vocab_size)
+      options.ids_file ? parse_ids(read_input(path), name, planned.config().vocab_size)
                        : load_text_assets(planned.path()).tokenizer.encode(read_input(path));
   // One token has logits, but nothing to be scored on.
   const int fewest = options.logits_file ? 1 : 2;
-  require(std::ssize(tokens) >= fewest, "{}: expected at least {}, found {}", path,
+  require(std::ssize(tokens) >= fewest, "{}: expected at least {}, found {}", name,
           counted(fewest, "token"), tokens.size());
   return tokens;
 }
@@ -72,7 +73,8 @@ void eval(const EvalOptions& options) {
                                    {"context", plan.capacity.context}};
     print(report.dump() + "\n");
   } else {
-    print(fmt::format("perplexity {:.4f} ({} scored, in {} of up to {})\n", result.value,
+    const std::string value = result.scored > 0 ? fmt::format("{:.4f}", result.value) : "undefined";
+    print(fmt::format("perplexity {} ({} scored, in {} of up to {})\n", value,
                       counted(result.scored, "token"), counted(result.windows, "window"),
                       plan.capacity.context));
   }

@@ -1,4 +1,3 @@
-#include <cstdio>
 #include <random>
 
 #include "cli/commands.h"
@@ -8,7 +7,6 @@
 #include "cli/reply_printer.h"
 #include "cli/sampling.h"
 #include "core/error.h"
-#include "core/file.h"
 #include "engine/generate.h"
 
 namespace godwit::cli {
@@ -80,9 +78,39 @@ class Responder {
   Sampler sampler_;
 };
 
+/// Runs `check`, and puts `source` in front of its error.
+void naming(const std::string& source, const auto& check) {
+  try {
+    check();
+  } catch (const Error& error) {
+    fail("{}: {}", source, error.what());
+  }
+}
+
+/// Refuses a text far beyond the context from its start alone, since tokenising all of a mistaken
+/// file could take a minute and gigabytes. A text that nearly fits is left to the exact count.
+void refuse_if_far_too_long(std::string_view text, const Tokenizer& tokenizer, int context) {
+  constexpr size_t kPieceBytes = 1 << 16;
+  if (text.size() <= 8 * static_cast<size_t>(context) + kPieceBytes) return;
+  // A cut adds a few tokens, and a piece has at least 64, so the factor of two leaves ample margin.
+  int64_t tokens = 0;
+  for (size_t end = kPieceBytes; end < text.size(); end += kPieceBytes) {
+    tokens += std::ssize(tokenizer.encode_fragment(text.substr(end - kPieceBytes, kPieceBytes)));
+    require(tokens <= 2 * int64_t{context},
+            "the prompt has {} tokens in the first {} of {}, and the context holds {}; shorten it "
+            "or raise --ctx",
+            tokens, format_bytes(end), format_bytes(text.size()), context);
+  }
+}
+
 void answer(const PlannedModel& planned, const TextAssets& text, const RunOptions& options) {
-  std::string input =
-      options.prompt ? *options.prompt : read_input(options.prompt_file.value_or("-"));
+  const std::string file = options.prompt_file.value_or("-");
+  std::string input = options.prompt ? *options.prompt : read_input(file);
+  const std::string source = options.prompt ? planned.path().string() : input_name(file);
+  PlanOptions needs = options.model.plan;
+  const int context = longest_context(planned.config(), needs);
+  naming(source, [&] { refuse_if_far_too_long(input, text.tokenizer, context); });
+
   ChatPrompt prompt;
   if (options.raw) {
     prompt.ids = text.tokenizer.encode(input);
@@ -91,13 +119,8 @@ void answer(const PlannedModel& planned, const TextAssets& text, const RunOption
     chat.messages.push_back({"user", std::move(input)});
     prompt = text.chat_template->apply(chat, text.tokenizer);
   }
+  naming(source, [&] { require_prompt_fits(prompt.ids.size(), context); });
 
-  PlanOptions needs = options.model.plan;
-  try {
-    require_prompt_fits(prompt.ids.size(), longest_context(planned.config(), needs));
-  } catch (const Error& error) {
-    fail("{}: {}", options.prompt_file.value_or(planned.path().string()), error.what());
-  }
   needs.needed_context = static_cast<int>(prompt.ids.size());
   needs.useful_context =
       needs.needed_context + std::min(options.max_tokens.value_or(kMaxContext), kMaxContext);
@@ -106,20 +129,6 @@ void answer(const PlannedModel& planned, const TextAssets& text, const RunOption
   const InterruptGuard guard;
   responder.reply(prompt, guard);
   if (guard.interrupted()) guard.pass_on();
-}
-
-/// A line of stdin without its ending. Nothing at the end of input, or if a signal came first.
-std::optional<std::string> read_line() {
-  std::clearerr(stdin);
-  std::string line;
-  for (int byte = std::getchar(); byte != '\n'; byte = std::getchar()) {
-    if (byte == EOF) return line.empty() || std::ferror(stdin) ? std::nullopt : std::optional(line);
-    require(line.size() < kMaxTextFileBytes, "stdin: a line is longer than the limit of {} bytes",
-            kMaxTextFileBytes);
-    line += static_cast<char>(byte);
-  }
-  if (line.ends_with('\r')) line.pop_back();
-  return line;
 }
 
 /// The next line that is not empty, or nothing when the chat is over.
@@ -148,6 +157,7 @@ void converse(const PlannedModel& planned, const TextAssets& text, const RunOpti
     chat.messages.push_back({"user", std::move(*turn)});
     ChatPrompt prompt;
     try {
+      refuse_if_far_too_long(chat.messages.back().content, text.tokenizer, responder.context());
       prompt = text.chat_template->apply(chat, text.tokenizer);
       require_prompt_fits(prompt.ids.size(), responder.context());
     } catch (const Error& error) {

@@ -295,6 +295,26 @@ def test_refusals_give_the_numbers(call, model, tmp_path):
     assert "sequence of 110" in refusal("bench", "-p", 10, "-n", 1, "-d", 100, "--ctx", 100)
 
 
+def test_a_prompt_far_beyond_the_context_is_refused_from_its_start(call, model):
+    for source in (["-f", "-"], ["--raw"], []):
+        result = call("run", "-m", model, "--ctx", 40000, *source, stdin=b"a" * 2**22, status=1)
+        assert b"131072 tokens in the first 128.0 KiB of 4.0 MiB" in result.stderr
+        assert result.stderr.startswith(b"godwit: stdin: " if source else b"godwit: the prompt")
+
+
+def test_a_chat_reports_a_stdin_that_cannot_be_read(godwit, model):
+    closing = ["sh", "-c", '"$@" <&-', "sh", godwit, "run", "-m", model]
+    closed = subprocess.run(closing, capture_output=True, check=False)
+    assert (closed.returncode, closed.stderr) == (1, b"godwit: stdin: Bad file descriptor\n")
+
+
+def test_eval_with_nothing_to_score(call, model, tmp_path):
+    command = ["eval", "-m", model, "-f", "-"]
+    assert b"stdin: expected at least 2" in call(*command, stdin=b"a", status=1).stderr
+    saving = call(*command, "--save-logits", tmp_path / "logits", stdin=b"a")
+    assert saving.stdout.startswith(b"perplexity undefined (0 tokens scored")
+
+
 def test_quantizing_is_suggested_only_if_it_would_help(call, model):
     command = ["run", "-m", model, "-p", "a", "--gpu-memory", "1K"]
     assert call(*command, status=1).stderr.endswith(b"such as with --quantize q4_0\n")
