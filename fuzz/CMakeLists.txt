@@ -3,14 +3,12 @@
 # Without GODWIT_FUZZ the sources are only compiled, which keeps them in step with the readers.
 
 function(godwit_fuzzer name library)
-  if(NOT EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${name}.cpp)
-    return()
-  endif()
   if(GODWIT_FUZZ)
     add_executable(${name}_fuzzer ${name}.cpp)
     target_link_options(${name}_fuzzer PRIVATE -fsanitize=fuzzer)
   else()
     add_library(${name}_fuzzer OBJECT ${name}.cpp)
+    target_compile_options(${name}_fuzzer PRIVATE -O0)
   endif()
   target_link_libraries(${name}_fuzzer PRIVATE ${library})
 endfunction()

@@ -1,6 +1,9 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+# Tests spend their time in the code under test, and optimising them takes longer than they run.
+add_compile_options(-O0)
+
 # godwit_test(NAME SOURCES file... LIBRARIES target...) makes build/tests/NAME_test.
 function(godwit_test name)
   cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})

@@ -7,6 +7,8 @@ add_executable(backends_test
   rig.cpp
   sample_test.cpp
   suite.cpp)
+# These two fill and compare large arrays.
+set_source_files_properties(observations.cpp rig.cpp PROPERTIES COMPILE_OPTIONS -O1)
 target_include_directories(backends_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(backends_test PRIVATE godwit_backends godwit_reference GTest::gtest_main)
 set_target_properties(backends_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)

@@ -146,7 +146,8 @@ TEST_P(Ops, SelectBlocks) {
   check_sequences("real", {{2048, 70}, {0, 3}, {2049, 1}, {9001, 3}},
                   select(kRealBudget, sixteenths, sixteenths));
   check_sequences("small budget", {{0, 300}, {33, 9}}, select({8}, sixteenths, sixteenths));
-  check_sequences("blocks of 16", {{64, 70}}, select({5, 16}, sixteenths, sixteenths, 2, 64));
+  check_sequences("blocks of 16", {{64, 70}, {200, 1}},
+                  select({5, 16}, sixteenths, sixteenths, 2, 64));
   check_sequences("far", {{70001, 2}, {2051, 1}}, select(kRealBudget, sixteenths, sixteenths));
 }
 
