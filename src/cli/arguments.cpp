@@ -111,6 +111,13 @@ class Options {
     });
   }
 
+  /// An option with one value, which scripts may spell out all the same.
+  CLI::Option* fixed(const std::string& name, const std::string& only, const std::string& help) {
+    return add(name, only, help, [only](const std::string& option, const std::string& text) {
+      if (CLI::detail::to_lower(text) != only) reject(option, only, text);
+    });
+  }
+
   CLI::Option* flag(const std::string& name, bool& target, const std::string& help) {
     return command_.add_flag(name, target, help)->group(heading_);
   }
@@ -135,6 +142,7 @@ void add_engine_options(Options& add, ModelOptions& options) {
   add.choice<Precision>("--precision", options.plan.precision,
                         {{"fast", Precision::kFast}, {"f32", Precision::kF32}},
                         "f32 keeps activations and cache in float32 [fast]");
+  add.fixed("--draft", "0", "Tokens to draft ahead; there is no drafting");
 
   add.heading("Memory and context");
   add.number("--ctx", options.plan.context, 1, kMaxContext,
@@ -147,6 +155,7 @@ void add_engine_options(Options& add, ModelOptions& options) {
   add.choice<WeightType>("--quantize", options.quantize,
                          {{"q8_0", WeightType::kQ8_0}, {"q4_0", WeightType::kQ4_0}},
                          "Quantise large matrices while loading");
+  add.fixed("--kv", "f16", "The cache's type, unless --precision is f32");
   add.add("--gpu-memory", "SIZE", "Use at most this much of the device, such as 24G",
           [&options](const std::string& name, const std::string& value) {
             options.plan.memory_limit = parse_size(name, value);

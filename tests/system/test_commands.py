@@ -157,6 +157,8 @@ def test_version(call):
         ("run -m M --threads 1000000", "--threads"),
         ("run -m M --device tpu", "auto|cpu|cuda"),
         ("run -m M --quantize q2_k", "q8_0|q4_0"),
+        ("run -m M --kv q8", "f16"),
+        ("run -m M --draft 3", "--draft"),
         ("run -m M --gpu-memory lots", "--gpu-memory"),
         ("run -m M --gpu-memory 4X", "--gpu-memory"),
         ("eval -m M", "--ids"),
@@ -176,7 +178,7 @@ def test_wrong_usage(call, line, named):
 
 
 def test_the_answer_alone_goes_to_stdout(call, model, device):
-    result = call("run", "-m", model, "--device", device, "-p", "t")
+    result = call("run", "-m", model, "--device", device, "--kv", "f16", "--draft", "0", "-p", "t")
     assert result.stdout == b"s\n"
     assert result.stderr.startswith(b"r\n\n[prompt: 8 tokens")
     assert call("run", "-m", model, "--raw", "-p", "t").stdout == b"<think>r</think>s"

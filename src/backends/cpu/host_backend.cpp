@@ -24,16 +24,22 @@ std::optional<size_t> kernel_figure(const char* path, std::string_view key = {})
   return file >> figure ? std::optional(figure) : std::nullopt;
 }
 
+size_t container_room(const char* limit_path, const char* stat_path, std::string_view used_key) {
+  const size_t limit = kernel_figure(limit_path).value_or(SIZE_MAX);
+  return limit - std::min(limit, kernel_figure(stat_path, used_key).value_or(0));
+}
+
 }  // namespace
 
 size_t HostBackend::free_bytes() const {
   const auto available_kib = kernel_figure("/proc/meminfo", "MemAvailable:");
   const size_t available =
       available_kib ? *available_kib * 1024 : size_t{1} * sysconf(_SC_PHYS_PAGES) * getpagesize();
-  const auto container_limit = kernel_figure("/sys/fs/cgroup/memory.max");
-  if (!container_limit) return available;
-  const size_t used = kernel_figure("/sys/fs/cgroup/memory.stat", "anon").value_or(0);
-  return std::min(available, *container_limit - std::min(used, *container_limit));
+  // Versions 2 and 1 of cgroups. Cached files give way, so only anonymous memory counts as used.
+  return std::min(
+      {available, container_room("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
+       container_room("/sys/fs/cgroup/memory/memory.limit_in_bytes",
+                      "/sys/fs/cgroup/memory/memory.stat", "total_rss")});
 }
 
 Buffer HostBackend::allocate(size_t bytes) {
