@@ -15,6 +15,7 @@ const std::vector<Sampler> kSamplers = {
     {.temperature = 0.05f},
     {.temperature = 2, .top_k = 1},
     {.temperature = 4, .top_k = 20},
+    {.temperature = 4, .top_k = 64, .top_p = 0.9f},
     {.temperature = 4, .top_k = 5000},
     {.temperature = 1, .top_k = 1 << 30},
     {.temperature = 1, .top_p = 0.3f},
@@ -91,6 +92,8 @@ TEST_P(Ops, Sample) {
   check("1,001 tokens", draws(phase, 40), sample(1001, spread));
   check("7 tokens", draws(phase, 40), sample(7, spread));
   check("ties", draws(phase, 20), sample(1001, [](float x) { return std::floor(x) + 0.0f; }));
+  check("few ties among many", draws(phase, 3),
+        sample(140001, [](float x) { return std::floor(8 * x) + 0.0f; }));
   check("all equal", draws(phase, 3), sample(5003, zero));
   check("negative", draws(phase, 3), sample(1001, [](float x) { return x - 1000; }));
 }
@@ -134,6 +137,8 @@ TEST_P(Ops, SampleUnderMasks) {
   check("half", draws(phase, 10), sample(1001, spread, {.sparseness = 2}));
   check("fewer than top-k", draws(phase, 10), sample(6007, spread, {.sparseness = 700}));
   check("often none", draws(phase, 10), sample(7, spread, {.sparseness = 5}));
+  check("few ties among many", draws(phase, 3),
+        sample(140001, [](float x) { return std::floor(8 * x) + 0.0f; }));
   check("all equal", draws(phase, 3), sample(1001, zero, {.sparseness = 9}));
   check("masked NaN", draws(phase, 4),
         sample(1001, [](float x) { return x > 3.2f ? NAN : x; }, {.sparseness = 9}));

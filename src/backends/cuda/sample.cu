@@ -1,6 +1,7 @@
 // Sampling without a sort. The first kernel applies penalties and notes the largest logit of every
 // 256. The second, one block per row, raises a floor step by step and visits only the spans that
-// reach it: with top-k, about k of them. A third, only for logprobs, reads the row as it was given.
+// reach it: with top-k, about k of them, and if k is small it ranks their tokens in one pass. A
+// third, only for logprobs, reads the row as it was given.
 #include <cfloat>
 
 #include "backends/cuda/kernels.h"
@@ -120,6 +121,82 @@ struct Survivors {
   }
 };
 
+/// Top-k and top-p at once for a small k, where the radix select would take nine passes. If the
+/// spans are dealt to groups, the k-th largest of the groups' maxima is a bound that at least k
+/// logits reach, and seldom many more. Each of those is compared with all the others.
+class Shortlist {
+ public:
+  static constexpr int kGroups = 128;
+  static constexpr int kMostK = kGroups / 2;
+
+  /// The block calls this with the largest logit of each thread's spans. If too many logits reach
+  /// the bound, it raises the floor only to that, and returns false.
+  __device__ bool narrow(Survivors& survivors, const Sampler& sampler, float own, float largest) {
+    survivors.floor = bound(own, sampler.top_k);
+    survivors.for_each([&](int, float logit) {
+      const int place = atomicAdd(&count_, 1);
+      const float chance = expf((logit - largest) / sampler.temperature);
+      if (place < kRoom) entries_[place] = {logit, __float2uint_rn(chance * kCertain)};
+    });
+    __syncthreads();
+    if (count_ > kRoom) return false;
+
+    const bool has_entry = threadIdx.x < count_;
+    const Entry entry = entries_[has_entry ? threadIdx.x : 0];
+    int larger = 0;
+    uint32_t above = 0;
+    for (int i = 0; has_entry && i < count_; ++i) {
+      const Entry other = entries_[i];
+      larger += other.logit > entry.logit;
+      above += other.logit > entry.logit ? other.chance : 0;
+    }
+    const bool is_top = has_entry && larger < sampler.top_k;
+    if (is_top) atomicAdd(&total_, entry.chance);
+    __syncthreads();
+    const bool is_needed = sampler.top_p >= 1 || larger == 0 || above < sampler.top_p * total_;
+    if (is_top && is_needed) atomicMin(&floor_, ordered_bits(entry.logit));
+    __syncthreads();
+    survivors.floor = from_ordered_bits(floor_);
+    return true;
+  }
+
+ private:
+  static constexpr int kRoom = 256;
+  static constexpr float kCertain = 0x1p31f / kRoom;
+
+  struct alignas(8) Entry {
+    float logit;
+    uint32_t chance;  ///< as an integer, so that the order of the entries does not matter
+  };
+
+  __device__ float bound(float own, int k) {
+    constexpr int kMembers = kSelectThreads / kGroups;
+#pragma unroll
+    for (int step = 1; step < kMembers; step *= 2) {
+      own = fmaxf(own, __shfl_xor_sync(kAllLanes, own, step));
+    }
+    if (threadIdx.x % kMembers == 0) maxima_[threadIdx.x / kMembers] = own;
+    if (threadIdx.x == 0) count_ = 0, total_ = 0, bound_ = floor_ = ~0u;
+    __syncthreads();
+    int larger = 0;
+#pragma unroll
+    for (int i = 0; i < kGroups; i += kMembers) larger += maxima_[i + threadIdx.x % kMembers] > own;
+#pragma unroll
+    for (int step = 1; step < kMembers; step *= 2) {
+      larger += __shfl_xor_sync(kAllLanes, larger, step);
+    }
+    const uint32_t least = __reduce_min_sync(kAllLanes, larger < k ? ordered_bits(own) : ~0u);
+    if (lane_id() == 0) atomicMin(&bound_, least);
+    __syncthreads();
+    return fmaxf(from_ordered_bits(bound_), -FLT_MAX);  // a mask may leave fewer than k groups
+  }
+
+  float maxima_[kGroups];
+  Entry entries_[kRoom];
+  int count_;
+  uint32_t total_, bound_, floor_;
+};
+
 __global__ void __launch_bounds__(kSelectThreads) draw(Sample op, Candidates candidates) {
   await_inputs();
   const int output = blockIdx.x;
@@ -128,11 +205,11 @@ __global__ void __launch_bounds__(kSelectThreads) draw(Sample op, Candidates can
   Survivors survivors{candidates.logits.row<float>(output), candidates.maxima.row<float>(output),
                       candidates.maxima.cols, -FLT_MAX};
 
-  float largest = -INFINITY;
+  float own = -INFINITY;
   for (int i = threadIdx.x; i < survivors.spans; i += kSelectThreads) {
-    largest = fmaxf(largest, survivors.maxima[i]);
+    own = fmaxf(own, survivors.maxima[i]);
   }
-  largest = block_reduce(largest, Larger{});
+  const float largest = block_reduce(own, Larger{});
   if (!isfinite(largest)) {
     if (threadIdx.x == 0) op.tokens[output] = Sample::kBadLogits;
     return;
@@ -142,8 +219,13 @@ __global__ void __launch_bounds__(kSelectThreads) draw(Sample op, Candidates can
   if (greedy) {
     survivors.floor = largest;
   } else {
-    if (sampler.top_k > 0 && sampler.top_k < op.logits.cols) survivors.keep_top_k(sampler.top_k);
-    if (sampler.top_p < 1) survivors.keep_top_p(sampler.top_p, largest, sampler.temperature);
+    __shared__ Shortlist shortlist;
+    const bool has_k = sampler.top_k > 0 && sampler.top_k < op.logits.cols;
+    const bool is_short = has_k && sampler.top_k <= Shortlist::kMostK;
+    if (!is_short || !shortlist.narrow(survivors, sampler, own, largest)) {
+      if (has_k) survivors.keep_top_k(sampler.top_k);
+      if (sampler.top_p < 1) survivors.keep_top_p(sampler.top_p, largest, sampler.temperature);
+    }
     const float by_min_p = largest + sampler.temperature * logf(fminf(sampler.min_p, 1));
     survivors.floor = fmaxf(survivors.floor, by_min_p);
   }
