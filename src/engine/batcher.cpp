@@ -19,6 +19,9 @@ constexpr double kRestoreSeconds = 0.05;
 constexpr double kOldestPatience = TimeShare::kTurnSeconds;
 /// Short pieces share a step up to a quarter of a chunk, or this many rows.
 constexpr int kSharedStepRows = 256;
+/// Pinning memory for a long prompt's snapshots takes half as long as reading it, so the host does
+/// that during a step, for this much of the time that the step should take.
+constexpr double kPinningShare = 0.8;
 
 }  // namespace
 
@@ -203,7 +206,11 @@ bool Batcher::read() {
   }
   if (!make_room(pages)) return true;
   for (Feed& piece : pieces_) by_slot_[piece.slot]->prepare(piece);
-  const std::span<const int32_t> drawn = engine_.try_step(readers.front()->next_phase(), pieces_);
+  const Seat& leader = *readers.front();
+  const double spare = leader.rows_per_second > 0 ? kPinningShare * rows / leader.rows_per_second : 0;
+  const std::span<const int32_t> drawn = engine_.try_step(leader.next_phase(), pieces_, [&] {
+    while (watch.seconds() < spare && cache_.memory().prepare()) continue;
+  });
   metrics_.prefilled_tokens += rows;
   const double seconds = watch.seconds();
   oldest_passed_over_ += seconds;

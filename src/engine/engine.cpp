@@ -41,11 +41,13 @@ std::span<const int32_t> Engine::step(Phase phase, std::span<const Feed> feeds) 
   return drawn;
 }
 
-std::span<const int32_t> Engine::try_step(Phase phase, std::span<const Feed> feeds) {
+std::span<const int32_t> Engine::try_step(Phase phase, std::span<const Feed> feeds,
+                                          const std::function<void()>& meanwhile) {
   const StepShape shape = checked_shape(phase, feeds);
   describe(shape, feeds);
   if (shape.masked) upload_masks(feeds);
   runner_.run(shape);
+  if (meanwhile) meanwhile();
   const std::span<const int32_t> drawn = runner_.wait(shape.outputs);
   logprobs_.resize(shape.logprobs ? shape.outputs : 0);
   if (!logprobs_.empty()) {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -49,7 +50,9 @@ class Engine {
   /// step empties it and throws.
   std::span<const int32_t> step(Phase phase, std::span<const Feed> feeds);
   /// The same, but such a sequence draws one Sample::kBadLogits and the others are none the worse.
-  std::span<const int32_t> try_step(Phase phase, std::span<const Feed> feeds);
+  /// `meanwhile` runs while the device works, and must leave the engine alone.
+  std::span<const int32_t> try_step(Phase phase, std::span<const Feed> feeds,
+                                    const std::function<void()>& meanwhile = {});
   /// For each token that the latest step returned, if any of its feeds asked.
   std::span<const Logprobs> logprobs() const { return logprobs_; }
   std::string bad_logits_message() const;

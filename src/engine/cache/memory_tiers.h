@@ -48,8 +48,8 @@ class MemoryTiers {
   void clear();
   /// Moves entries off the device until it has this many free pages. Returns whether it has.
   bool make_room(int pages);
-  /// Pins some of the memory that the next request's snapshots may need, so that it does not wait
-  /// for that. Returns whether there may be more to do.
+  /// Pins some of the memory that the next snapshots may need, so that no request waits for
+  /// that. Returns whether there may be more to do.
   bool prepare();
 
  private:
