@@ -207,7 +207,8 @@ bool Batcher::read() {
   if (!make_room(pages)) return true;
   for (Feed& piece : pieces_) by_slot_[piece.slot]->prepare(piece);
   const Seat& leader = *readers.front();
-  const double spare = leader.rows_per_second > 0 ? kPinningShare * rows / leader.rows_per_second : 0;
+  const double spare =
+      leader.rows_per_second > 0 ? kPinningShare * rows / leader.rows_per_second : 0;
   const std::span<const int32_t> drawn = engine_.try_step(leader.next_phase(), pieces_, [&] {
     while (watch.seconds() < spare && cache_.memory().prepare()) continue;
   });

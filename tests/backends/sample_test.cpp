@@ -138,7 +138,7 @@ TEST_P(Ops, SampleUnderMasks) {
   check("fewer than top-k", draws(phase, 10), sample(6007, spread, {.sparseness = 700}));
   check("often none", draws(phase, 10), sample(7, spread, {.sparseness = 5}));
   check("few ties among many", draws(phase, 3),
-        sample(140001, [](float x) { return std::floor(8 * x) + 0.0f; }));
+        sample(140001, [](float x) { return std::floor(8 * x) + 0.0f; }, {.sparseness = 3}));
   check("all equal", draws(phase, 3), sample(1001, zero, {.sparseness = 9}));
   check("masked NaN", draws(phase, 4),
         sample(1001, [](float x) { return x > 3.2f ? NAN : x; }, {.sparseness = 9}));

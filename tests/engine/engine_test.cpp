@@ -61,6 +61,17 @@ TEST_P(EngineTest, SequencesInABatchEqualEachAlone) {
   }
 }
 
+TEST_P(EngineTest, TheHostWorksOnceDuringAStep) {
+  const Tokens prompt = deck_.take(20);
+  const Feed feed{0, prompt, true};
+  Engine plain = make_engine();
+  Engine busy = make_engine();
+  int calls = 0;
+  EXPECT_EQ(busy.try_step(Phase::kPrefill, {&feed, 1}, [&] { ++calls; })[0],
+            plain.step(Phase::kPrefill, {&feed, 1})[0]);
+  EXPECT_EQ(calls, 1);
+}
+
 TEST_P(EngineTest, AReusedSlotEqualsAFreshOne) {
   const Tokens prompt = deck_.take(75);
   Engine fresh = make_engine();
