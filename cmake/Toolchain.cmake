@@ -18,7 +18,8 @@ find_program(CCACHE ccache)
 if(CCACHE)
   # With paths made relative, another copy of the sources, such as pip's, finds the same objects.
   set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
-  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+  # ccache takes -gencode for a debug flag, and would then tell the copies apart by their folder.
+  set(CMAKE_CUDA_COMPILER_LAUNCHER env CCACHE_NOHASHDIR=1 ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()
 
 # Argument structs are filled with designated initialisers that leave optional fields out.
