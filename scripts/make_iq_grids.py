@@ -1,4 +1,4 @@
-"""Print src/formats/traits/grid_data.cpp, from the grids in the `gguf` package."""
+"""Print src/formats/traits/grid_data.h, from the grids in the `gguf` package."""
 
 import numpy as np
 from gguf import quants
@@ -15,7 +15,9 @@ ENTRIES_PER_LINE = 8
 
 HEAD = """\
 // Printed by scripts/make_iq_grids.py from ggml's gguf package: see NOTICE.
-#include "formats/traits/grids.h"
+#pragma once
+
+#include <cstdint>
 
 namespace godwit::format {
 
@@ -35,7 +37,7 @@ def main() -> None:
         levels = np.searchsorted(quant.grid_map, quant.grid.reshape(quant.grid_shape))
         weight = np.arange(levels.shape[1])
         entries = (levels << (weight % 4 * 8 + weight // 4 * 4)).sum(axis=1)
-        print(f"const uint32_t {name}[{len(entries)}] = {{")
+        print(f"inline constexpr uint32_t {name}[{len(entries)}] = {{")
         for line in entries.reshape(-1, ENTRIES_PER_LINE):
             print("    " + " ".join(f"{entry:#010x}," for entry in line))
         print("};")

@@ -8,8 +8,7 @@ namespace godwit::library {
 
 void lower(const ops::PackWeight& op, Call& call) {
   call.expect("stored", op.stored, DType::kU8, {kAny, kAny});
-  const MatrixShape shape =
-      checked_matrix(call, call.kind(), "stored", op.type, op.stored.shape[0], op.cols);
+  const MatrixShape shape = checked_matrix(call, "stored", op.type, op.stored.shape[0], op.cols);
   // No more than a block needs, so that a matrix may start at any row of a larger one.
   call.expect("stored", op.stored, DType::kU8, {shape.rows, shape.row_bytes()},
               {.alignment = type_info(op.type).alignment});
@@ -73,8 +72,7 @@ void lower(const ops::Argmax& op, Call& call) {
 size_t godwit::ops::packed_bytes(const Device& device, WeightType type, int rows, int cols) {
   const library::Arguments call("packed_bytes", false);
   const library::Kind kind = Device::State::of(device).kind;
-  return library::packed_bytes(kind,
-                               library::checked_matrix(call, kind, "the matrix", type, rows, cols));
+  return library::packed_bytes(kind, library::checked_matrix(call, "the matrix", type, rows, cols));
 }
 
 GODWIT_EXPORT_OP(ops::PackWeight);

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "backends/cpu/packing.h"
-#include "backends/cuda/decoders.h"
 #include "ops/batch_table.h"
 #ifdef GODWIT_HAS_CUDA
 #include "backends/cuda/kernels.h"
@@ -22,8 +21,8 @@ void* address(const Input& view) {
 
 }  // namespace
 
-MatrixShape checked_matrix(const Arguments& call, Kind kind, const char* name, WeightType type,
-                           int64_t rows, int64_t cols) {
+MatrixShape checked_matrix(const Arguments& call, const char* name, WeightType type, int64_t rows,
+                           int64_t cols) {
   constexpr int64_t kMaxCols = 1 << 20;
   constexpr int64_t kMaxRows = 1 << 24;
   call.holds(type <= kWeightTypes.back(), "{} has an unknown weight type", name);
@@ -33,8 +32,6 @@ MatrixShape checked_matrix(const Arguments& call, Kind kind, const char* name, W
   const int unit = std::max(8, block_weights(type));
   call.holds(cols % unit == 0, "{} has {} columns, but {} needs a multiple of {}", name, cols,
              godwit::type_name(type), unit);
-  call.holds(kind != Kind::kCuda || cuda::has_decoder({type, rows, cols}),
-             "{} is {}, which the CPU reads and CUDA does not", name, godwit::type_name(type));
   return {type, rows, cols};
 }
 
@@ -99,8 +96,7 @@ void Views::expect_matrix(const char* name, const MatrixShape& found, int64_t ro
 
 Weight Views::weight(const char* name, const ops::Weight& given, int64_t rows, int64_t cols) const {
   call_.holds(static_cast<bool>(given.packed), "{} is missing", name);
-  const MatrixShape shape =
-      checked_matrix(call_, call_.kind(), name, given.type, given.rows, given.cols);
+  const MatrixShape shape = checked_matrix(call_, name, given.type, given.rows, given.cols);
   expect_matrix(name, shape, rows, cols);
   call_.expect(name, given.packed, DType::kU8,
                {static_cast<int64_t>(packed_bytes(call_.kind(), shape))},
@@ -114,8 +110,7 @@ ExpertWeights Views::experts(const char* name, const ops::ExpertWeights& given, 
   count = given.addresses.shape[0];
   call_.holds(count > 0 && count <= Route::kMaxExperts, "{} has {} experts, not 1 to {}", name,
               count, Route::kMaxExperts);
-  const MatrixShape shape =
-      checked_matrix(call_, call_.kind(), name, given.type, given.rows, given.cols);
+  const MatrixShape shape = checked_matrix(call_, name, given.type, given.rows, given.cols);
   expect_matrix(name, shape, rows, cols);
   return {shape, static_cast<int>(count),
           static_cast<const void* const*>(address(given.addresses))};

@@ -11,8 +11,8 @@
 namespace godwit::library {
 
 /// Throws unless the kernels can pack and multiply such a matrix.
-MatrixShape checked_matrix(const Arguments& call, Kind kind, const char* name, WeightType type,
-                           int64_t rows, int64_t cols);
+MatrixShape checked_matrix(const Arguments& call, const char* name, WeightType type, int64_t rows,
+                           int64_t cols);
 
 size_t packed_bytes(Kind kind, const MatrixShape& shape);
 

@@ -134,7 +134,6 @@ TEST_P(Ops, EmbedAndLinearInAllFormats) {
 }
 
 TEST_P(Ops, RowsThatEndInsideABlock) {
-  if (!backend_->decodes({kQ4_K, 16, 640})) GTEST_SKIP() << "this back end needs whole blocks";
   for (const WeightType type : all_formats()) {
     if (block_weights(type) <= 32) continue;
     if (is_emulated() && type != kQ4_K && type != kQ2_K) continue;
@@ -142,6 +141,9 @@ TEST_P(Ops, RowsThatEndInsideABlock) {
   }
   check_rows("ds4's experts", {9, 3},
              experts({256, 640, 32, 3, 2}, {kIQ2_XXS, kIQ2_XXS, kQ2_K}, {kQ8_0, kQ8_0, kQ8_0}));
+  if (is_emulated()) return;
+  check_rows("grids, which have no zero to pad with", {9, 3},
+             experts({288, 96, 32, 3, 2}, {kIQ2_XS, kIQ2_XS, kIQ3_S}, {kQ8_0, kQ8_0, kQ8_0}));
 }
 
 TEST_P(Ops, LinearWithMixedFormats) {

@@ -66,9 +66,10 @@ Case ngram_embed(WeightType type, int width, int size, int heads, bool pinned) {
         .multipliers = {23703573157769, 20109073645365, 8052911324071, 31415926535897},
         .head_sizes = rig.array(sizes),
         .head_offsets = rig.array(offsets)};
-    return std::vector<Op>{NgramEmbed{rig.table(), hash,
-                                      rig.ngram_table({type, rows, width}, pinned ? 1 : 5, pinned),
-                                      rig.output("out", heads * width, kExact)}};
+    NgramTable table = rig.ngram_table({type, rows, width}, pinned ? 1 : 5, pinned);
+    if (type == kF8_E4M3) table.scale = 0.3f;
+    return std::vector<Op>{
+        NgramEmbed{rig.table(), hash, table, rig.output("out", heads * width, kExact)}};
   };
 }
 

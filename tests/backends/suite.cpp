@@ -172,6 +172,7 @@ std::vector<WeightType> Ops::all_formats() const {
 std::vector<WeightType> Ops::formats() const {
   if (is_emulated()) return {kBF16, kQ8_0, kQ4_K, kIQ4_NL};
   std::vector<WeightType> types = all_formats();
+  if (!backend_->is_host()) return types;
   std::erase_if(types,
                 [](WeightType type) { return type > kIQ4_NL && type != kQ5_1 && type != kFP8; });
   return types;

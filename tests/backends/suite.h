@@ -40,8 +40,9 @@ class Ops : public testing::TestWithParam<Setting> {
 
   /// The weight types that the back end reads.
   std::vector<WeightType> all_formats() const;
-  /// Those that every back end reads, and one each of the others' integer and float kinds. An
-  /// emulated GPU, which is slow to compile a kernel for each, gets one of each kind of decoder.
+  /// All of them on a GPU. The CPU gets those with loops of their own, and one each of the others'
+  /// integer and float kinds. An emulated GPU, which is slow to compile a kernel for each, gets one
+  /// of each kind of decoder.
   std::vector<WeightType> formats() const;
 
   /// Rows for a case at the real model's widths, which emulated processors also have to run.

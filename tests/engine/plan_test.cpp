@@ -152,20 +152,6 @@ TEST_F(Plan, KeepsEveryAllocationUnderTheDevicesCap) {
                "output.weight: it takes 128.0 KiB");
 }
 
-TEST_F(Plan, ATypeThatTheGpuCannotReadIsRefusedOrRequantised) {
-  const auto checkpoint = make_random_checkpoint(hybrid_config(), "ud-q4_k_xl");
-  const auto down = [&](const LoadOptions& options) {
-    const Model model = outline_model(*checkpoint, backend_, options);
-    return std::get<MoeWeights>(model.layers[0].mlp).routed.down.type;
-  };
-  EXPECT_ERROR(down({}),
-               "blk.0.ffn_down_exps.weight.0: " + backend_.name() + " has no kernels for Q5_1");
-  EXPECT_EQ(down({.quantize = WeightType::kQ8_0}), WeightType::kQ8_0);
-  backend_.posing_as_gpu_with.reset();
-  EXPECT_EQ(down({.quantize = WeightType::kQ8_0}), WeightType::kQ5_1);
-  EXPECT_EQ(backend_.counts.allocated, 0);
-}
-
 TEST(Chunks, EndAtMultiplesOf64UnlessTheyEndThePrompt) {
   EXPECT_EQ(next_chunk({.chunk = 512}, 0, 1000).rows, 512);
   EXPECT_EQ(next_chunk({.chunk = 512}, 10, 1000).rows, 502);

@@ -6,7 +6,6 @@
 #include <optional>
 #include <vector>
 
-#include "backends/cuda/decoders.h"
 #include "backends/devices.h"
 #include "core/support.h"
 #include "engine/memory_plan.h"
@@ -93,9 +92,6 @@ class WatchedBackend : public Backend {
 
   void copy_all(std::span<const Transfer> transfers) override { real_->copy_all(transfers); }
 
-  bool decodes(const MatrixShape& shape) const override {
-    return posing_as_gpu_with ? cuda::has_decoder(shape) : real_->decodes(shape);
-  }
   size_t packed_bytes(const MatrixShape& of) const override { return real_->packed_bytes(of); }
   void pack(const StoredMatrix& matrix, void* to) override { real_->pack(matrix, to); }
   void pack_random(const MatrixShape& shape, RandomWeights random, void* to) override {

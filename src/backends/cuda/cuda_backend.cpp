@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "backends/cuda/decoders.h"
 #include "backends/cuda/executable.h"
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/schedule.h"
@@ -105,8 +104,6 @@ class CudaBackend final : public Backend {
     if (!pieces.empty()) queue_pieces();
     wait();
   }
-
-  bool decodes(const MatrixShape& shape) const override { return has_decoder(shape); }
 
   size_t packed_bytes(const MatrixShape& shape) const override { return cuda::packed_bytes(shape); }
 

@@ -1,36 +1,49 @@
-// The weight formats that the kernels are built for.
+// Which weight formats have prefill loops of their own.
+//
+// Such a loop takes ten seconds to compile, and a branch in it costs as much as decoding a tile. So
+// the formats that hold most of the popular files have one each, and the rare ones share another.
 #pragma once
 
-#include "backends/cuda/decoders.h"
-#include "formats/traits/grouped_blocks.h"
+#include "formats/weight_formats.h"
 
 namespace godwit::cuda {
 
-/// Returns `visit(Format{})`, for a type that has_decoder().
-#pragma nv_exec_check_disable
+constexpr bool is_common(WeightType type) {
+  using enum WeightType;
+  return type == kF32 || type == kF16 || type == kBF16 || type == kQ8_0 || type == kQ6_K ||
+         type == kQ5_K || type == kQ5_1 || type == kQ4_K || type == kQ4_0 || type == kIQ4_NL ||
+         type == kIQ3_S;
+}
+
+/// Stands for every format that is not common.
+struct Rare {};
+
+/// Calls `visit` with the type's format if it is common, and otherwise with Rare.
 template <class Visit>
-__host__ __device__ constexpr decltype(auto) with_format(WeightType type, Visit&& visit) {
-  switch (type) {
-    case WeightType::kF32:
-      return visit(format::F32{});
-    case WeightType::kF16:
-      return visit(format::F16{});
-    case WeightType::kBF16:
-      return visit(format::BF16{});
-    case WeightType::kQ8_0:
-      return visit(format::Q8_0{});
-    case WeightType::kQ4_0:
-      return visit(format::Q4_0{});
-    case WeightType::kQ4_K:
-      return visit(format::Q4_K{});
-    case WeightType::kQ5_K:
-      return visit(format::Q5_K{});
-    case WeightType::kQ6_K:
-      return visit(format::Q6_K{});
-    case WeightType::kIQ4_NL:
-      return visit(format::IQ4_NL{});
-    default:
+__device__ __forceinline__ void with_common_format(WeightType type, Visit visit) {
+  if (!is_common(type)) return visit(Rare{});
+  with_format(type, [&]<class F>(F format) {
+    if constexpr (is_common(F::kType)) {
+      visit(format);
+    } else {
       __builtin_unreachable();
+    }
+  });
+}
+
+/// Calls `visit` with the format itself, given what with_common_format() found for the type.
+template <class Found, class Visit>
+__device__ __forceinline__ void with_own_format(Found found, WeightType type, Visit visit) {
+  if constexpr (std::is_same_v<Found, Rare>) {
+    with_format(type, [&]<class F>(F format) {
+      if constexpr (is_common(F::kType)) {
+        __builtin_unreachable();
+      } else {
+        visit(format);
+      }
+    });
+  } else {
+    visit(found);
   }
 }
 

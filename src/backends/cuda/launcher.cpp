@@ -2,7 +2,6 @@
 
 #include <mutex>
 
-#include "backends/cuda/decoders.h"
 #include "backends/cuda/kernels.h"
 #include "core/error.h"
 
@@ -40,11 +39,6 @@ void check(cudaError_t status, const char* step) {
 
 void need(bool condition, const char* requirement) {
   require(condition, "the CUDA kernels need {}; the CPU has no such limit", requirement);
-}
-
-void require_decoder(const MatrixShape& shape) {
-  require(has_decoder(shape), "the CUDA kernels cannot read rows of {} {} weights; the CPU can",
-          shape.cols, type_name(shape.type));
 }
 
 Queue describe_gpu(bool portable) {

@@ -17,14 +17,13 @@ struct Tiles {
 };
 
 __device__ void decode_tile(WeightType type, const std::byte* strip, int tile, Tiles& tiles) {
-  with_format(type, [&]<class F>(F) {
-    const auto raw = Packed<F>::load(strip, tile, lane_id());
+  float2 pairs[kTilePairs];
+  decode_exactly(type, strip, tile, lane_id(), pairs);
 #pragma unroll
-    for (int pair = 0; pair < kTilePairs; ++pair) {
-      float* row = tiles.weights[warp_id() * kStripRows + pair_row(lane_id(), pair)];
-      *reinterpret_cast<float2*>(row + pair_col(lane_id(), pair)) = Packed<F>::exact(raw, pair);
-    }
-  });
+  for (int pair = 0; pair < kTilePairs; ++pair) {
+    float* row = tiles.weights[warp_id() * kStripRows + pair_row(lane_id(), pair)];
+    *reinterpret_cast<float2*>(row + pair_col(lane_id(), pair)) = pairs[pair];
+  }
 }
 
 __global__ void __launch_bounds__(kThreads, 2)

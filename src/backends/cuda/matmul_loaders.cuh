@@ -92,7 +92,7 @@ class WeightLoader {
 };
 
 /// Eight lanes copy a token. Rows past the group repeat its last, and reach only sums that are not
-/// kept. Columns past the row repeat its last eight, and meet weights of zero.
+/// kept. Columns past the row are zeros, since not every format can pad its weights so.
 class TokenGatherer {
  public:
   __device__ TokenGatherer(const Job& job, const RowGroup& group) : count_(uniform(group.count)) {
@@ -105,7 +105,8 @@ class TokenGatherer {
   }
 
   __device__ void load(const Tensor& x, int tile, std::byte* stage, Barrier& full) const {
-    const uint4* from = static_cast<const uint4*>(x.data) + min(tile * 8 + piece(), x.cols / 8 - 1);
+    const int place = tile * 8 + piece();
+    const uint4* from = static_cast<const uint4*>(x.data) + min(place, x.cols / 8 - 1);
     uint32_t to =
         shared_address(stage) + first_token() * kTokenBytes + (piece() ^ first_token() % 8) * 16;
     asm("" : "+l"(from), "+r"(to));  // or each copy works them out again
@@ -117,9 +118,11 @@ class TokenGatherer {
         places = *reinterpret_cast<const Fragment*>(&control().gathered[first_token()][i]);
       }
       asm volatile(
-          "{.reg .pred p; setp.lt.s32 p, %2, %3; @p cp.async.cg.shared.global [%0], [%1], 16;}" ::
-              "r"(to + i * kGatheredTokens * kTokenBytes),
-          "l"(from + places[i % 4]), "r"(i * kGatheredTokens), "r"(count_)
+          "{.reg .pred p, past; setp.lt.s32 p, %2, %3; setp.ge.s32 past, %4, %5;"
+          "@p cp.async.cg.shared.global [%0], [%1], 16, past;}" ::"r"(to + i * kGatheredTokens *
+                                                                               kTokenBytes),
+          "l"(from + places[i % 4]), "r"(i * kGatheredTokens), "r"(count_), "r"(place),
+          "r"(x.cols / 8)
           : "memory");
     }
     full.arrive_after_copies();

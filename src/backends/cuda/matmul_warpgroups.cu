@@ -12,6 +12,7 @@
 //           (Q8_0). A warpgroup takes about 700 cycles to decode, which narrower groups wait for.
 #include "backends/cuda/matmul_loaders.cuh"
 #include "backends/cuda/matmul_writers.cuh"
+#include "backends/cuda/shrunk_tile.cuh"
 
 namespace godwit::cuda {
 namespace {
@@ -20,7 +21,6 @@ using namespace ring;
 
 constexpr int kThreads = (kBands + 1) * kWarpgroup;
 
-// The loop is compiled for each format, since a branch in it costs as much as decoding a tile.
 __device__ __forceinline__ void multiply_band(const Job& job, const Band& band, int tokens,
                                               int warp, Cursor& at, BandSums& sums) {
   const Member& member = job.members[uniform(band.member)];
@@ -31,23 +31,27 @@ __device__ __forceinline__ void multiply_band(const Job& job, const Band& band, 
       uniform(band.offset + min(2 * warp + 1, band.slots - 1) * member.slot_bytes)};
   int lane = lane_id();
   asm volatile("" : "+r"(lane));  // or each turn reads the special register again
-  with_format(member.weight.type, [&]<class F>(F) {
-    constexpr int kLast = Packed<F>::kSpanTiles - 1;  // a slot looks like a span's last tile
+  const WeightType type = member.weight.type;
+  float growth = 1;
+  with_common_format(type, [&]<class Found>(Found found) {
 #pragma unroll 1
     for (int col = 0; col < job.x.cols; col += kTileCols, at.advance(job)) {
       at.full().wait(at.lap);
-      Fragment a[2][4];
+      TileSteps a[2];
+      with_own_format(found, type, [&]<class F>(F) {
+        constexpr int kLast = Packed<F>::kSpanTiles - 1;  // a slot looks like a span's last tile
 #pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        const std::byte* slot = at.data(job) + offsets[side];
-        const auto raw = Packed<F>::load(slot - Packed<F>::tile_offset(kLast), kLast, lane);
-#pragma unroll
-        for (int step = 0; step < 4; ++step) a[side][step] = decode_fragment<F>(raw, step);
-      }
+        for (int side = 0; side < 2; ++side) {
+          const std::byte* span = at.data(job) + offsets[side] - Packed<F>::tile_offset(kLast);
+          shrink_tile<F>(Packed<F>::load(span, kLast, lane), a[side]);
+        }
+      });
       wgmma::multiply_wide(sums, a, wgmma::describe(at.data(job)), steps, col > 0);
       if (lane == 0) at.empty().arrive();
     }
+    growth = 1 / kShrink<Found>;
   });
+  grow(sums, growth);
 }
 
 [[maybe_unused]] __device__ __forceinline__ void multiply_patches(const Job& job, int warp) {

@@ -5,6 +5,7 @@
 // Sync:     one barrier per 64 columns.
 // Roofline: a step is 4.2 MFLOP for 33 KB from L2 (Q8_0), so the tensor cores bound it.
 #include "backends/cuda/matmul.cuh"
+#include "backends/cuda/shrunk_tile.cuh"
 
 namespace godwit::cuda {
 namespace {
@@ -62,7 +63,7 @@ class TokenLoader {
 };
 
 template <int kRows>
-__device__ void multiply_tile(StripSums (&sums)[2], const Fragment (&a)[2][4], Stage& stage) {
+__device__ void multiply_tile(StripSums (&sums)[2], const TileSteps (&a)[2], Stage& stage) {
 #pragma unroll
   for (int step = 0; step < 4; step += 2) {
 #pragma unroll
@@ -77,35 +78,77 @@ __device__ void multiply_tile(StripSums (&sums)[2], const Fragment (&a)[2][4], S
   }
 }
 
-template <class F, int kRows>
-__device__ void accumulate(const TokenLoader<kRows>& loader, int tiles,
-                           const std::byte* const (&strips)[2], StripSums (&sums)[2]) {
-  const auto prefetch_tiles = [&](int first, int end) {
-    const int from = Packed<F>::tile_offset(first);
-    prefetch((lane_id() < 16 ? strips[0] : strips[1]) + from,
-             Packed<F>::tile_offset(min(end, tiles)) - from, lane_id() % 16, 16);
-  };
-  prefetch_tiles(1, kPrefetchTiles);
-  typename Packed<F>::Raw raw[2] = {Packed<F>::load(strips[0], 0, lane_id()),
-                                    Packed<F>::load(strips[1], 0, lane_id())};
-  for (int tile = 0; tile < kStagesAhead; ++tile) loader.request(tile);
+using StripPair = const std::byte* [2];
 
-#pragma unroll 1
-  for (int tile = 0; tile < tiles; ++tile) {
-    await_copies<kStagesAhead - 1>();
-    __syncthreads();
-    loader.request(tile + kStagesAhead);
+/// Decodes the tiles of a warp's two strips, in order. Each is loaded while the one before is
+/// multiplied, and reaches L2 earlier still.
+template <class F>
+class WeightLoader {
+ public:
+  __device__ WeightLoader(const Strips& weight, const StripPair& strips)
+      : strips_(strips), tiles_(weight.tiles()) {
+    prefetch_tiles(1, kPrefetchTiles);
+    for (int side = 0; side < 2; ++side) raw_[side] = Packed<F>::load(strips[side], 0, lane_id());
+  }
+
+  __device__ void decode(int tile, TileSteps (&a)[2]) {
     prefetch_tiles(tile + kPrefetchTiles, tile + kPrefetchTiles + 1);
-
-    Stage& stage = dynamic_shared<Stage>()[tile % kStages];
-    Fragment a[2][4];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-#pragma unroll
-      for (int step = 0; step < 4; ++step) a[side][step] = decode_fragment<F>(raw[side], step);
-      raw[side] = Packed<F>::load(strips[side], min(tile + 1, tiles - 1), lane_id());
+      shrink_tile<F>(raw_[side], a[side]);
+      raw_[side] = Packed<F>::load(strips_[side], min(tile + 1, tiles_ - 1), lane_id());
     }
-    multiply_tile<kRows>(sums, a, stage);
+  }
+
+ private:
+  __device__ void prefetch_tiles(int first, int end) const {
+    const int from = Packed<F>::tile_offset(first);
+    prefetch((lane_id() < 16 ? strips_[0] : strips_[1]) + from,
+             Packed<F>::tile_offset(min(end, tiles_)) - from, lane_id() % 16, 16);
+  }
+
+  const StripPair& strips_;
+  int tiles_;
+  typename Packed<F>::Raw raw_[2];
+};
+
+/// With no one type to keep in registers, these wait in L2.
+template <>
+class WeightLoader<Rare> {
+ public:
+  __device__ WeightLoader(const Strips& weight, const StripPair& strips)
+      : strips_(strips), type_(weight.type) {
+    prefetch(lane_id() < 16 ? strips[0] : strips[1], weight.strip_bytes(), lane_id() % 16, 16);
+  }
+
+  __device__ __forceinline__ void decode(int tile, TileSteps (&a)[2]) {
+    with_own_format(Rare{}, type_, [&]<class F>(F) {
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        shrink_tile<F>(Packed<F>::load(strips_[side], tile, lane_id()), a[side]);
+      }
+    });
+  }
+
+ private:
+  const StripPair& strips_;
+  WeightType type_;
+};
+
+template <class F, int kRows>
+__device__ __forceinline__ void accumulate(const TokenLoader<kRows>& tokens, const Strips& weight,
+                                           const StripPair& strips, StripSums (&sums)[2]) {
+  WeightLoader<F> weights(weight, strips);
+  for (int tile = 0; tile < kStagesAhead; ++tile) tokens.request(tile);
+
+#pragma unroll 1
+  for (int tile = 0; tile < weight.tiles(); ++tile) {
+    await_copies<kStagesAhead - 1>();
+    __syncthreads();
+    tokens.request(tile + kStagesAhead);
+    TileSteps a[2];
+    weights.decode(tile, a);
+    multiply_tile<kRows>(sums, a, dynamic_shared<Stage>()[tile % kStages]);
   }
 }
 
@@ -165,19 +208,21 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int first_strip = blockIdx.x * kWarps * sides;
   // Strips past the end repeat the last one, and are not written.
   const int index = min(first_strip + warp_id() * sides, weight.count() - 1);
-  const std::byte* const strips[2] = {
-      weight.strip(index, group.expert),
-      gated ? product.up.strip(index, group.expert)
-            : weight.strip(min(index + 1, weight.count() - 1), group.expert)};
+  const StripPair strips = {weight.strip(index, group.expert),
+                            gated ? product.up.strip(index, group.expert)
+                                  : weight.strip(min(index + 1, weight.count() - 1), group.expert)};
 
   StripSums sums[2] = {};
-  with_format(weight.type, [&]<class F>(F) {
+  float growth = 1;
+  with_common_format(weight.type, [&]<class F>(F) {
     if (group.count <= kTokens / 2) {
-      accumulate<F, kTokens / 2>({x, grouping, group}, weight.tiles(), strips, sums);
+      accumulate<F, kTokens / 2>({x, grouping, group}, weight, strips, sums);
     } else {
-      accumulate<F, kTokens>({x, grouping, group}, weight.tiles(), strips, sums);
+      accumulate<F, kTokens>({x, grouping, group}, weight, strips, sums);
     }
+    growth = 1 / kShrink<F>;
   });
+  grow(sums, growth);
   if (gated) {
 #pragma unroll
     for (int i = 0; i < kTokens / 2; ++i) {

@@ -7,6 +7,8 @@ namespace {
 
 /// Five tiles of Q8_0 or ten of Q4_0. Smaller chunks cost more instructions than they save time.
 constexpr int kChunkBytes = 5760;
+/// What a warp leaves in its buffer, which is more than a tile of the smallest formats.
+constexpr int kSumsBytes = kMatvecTokens * 16 * sizeof(float);
 /// What the GPU sets aside for each block.
 constexpr int kReservedBytes = 1024;
 /// A launch asks for all its weights before the wait if they are this few: memory has that long.
@@ -89,7 +91,7 @@ int turn_cycles(int64_t blocks, int chunk_bytes, const Queue& queue) {
 
 Fetching plan_fetching(const BlockPlan& blocks, std::span<Slicing* const> slicings,
                        const Queue& queue) {
-  int longest = 0;
+  int longest = kSumsBytes;
   for (const Slicing* slicing : slicings) longest = std::max(longest, slicing->part_bytes);
   const int buffer = std::min(buffer_bytes(blocks, queue), longest);
   int chunk = 0;

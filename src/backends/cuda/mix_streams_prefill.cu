@@ -76,11 +76,7 @@ __global__ void __launch_bounds__(kThreads) expand(const __grid_constant__ Mixin
 
   float2 weights[kTilePairs] = {};
   if (strip < matrix.count() && tile < matrix.tiles()) {
-    with_format(matrix.type, [&]<class F>(F) {
-      const auto raw = Packed<F>::load(matrix.strip(strip), tile, lane_id());
-#pragma unroll
-      for (int pair = 0; pair < kTilePairs; ++pair) weights[pair] = Packed<F>::exact(raw, pair);
-    });
+    decode_exactly(matrix.type, matrix.strip(strip), tile, lane_id(), weights);
   }
   if (in_up < 0) {
 #pragma unroll

@@ -4,9 +4,9 @@
 #include <new>
 
 #include "backends/cuda/device.cuh"
-#include "backends/cuda/formats.cuh"
 #include "backends/cuda/kernels.h"
 #include "core/thread_pool.h"
+#include "formats/weight_formats.h"
 
 namespace godwit::cuda {
 namespace {
@@ -47,9 +47,9 @@ __global__ void decode_rows(NgramEmbed op, const std::byte* rows, bool gathered)
   let_next_kernel_start();
   with_format(op.embeddings.type, [&]<class F>(F) {
     const auto* blocks =
-        reinterpret_cast<const typename F::Block*>(rows) + index * (width / F::kWeights);
+        reinterpret_cast<const typename F::Block*>(rows) + index * ceil_div(width, F::kWeights);
     for (int i = threadIdx.x; i < width; i += blockDim.x) {
-      float value = F::decode(blocks[i / F::kWeights], i % F::kWeights);
+      float value = F::decode(blocks[i / F::kWeights], i % F::kWeights) * op.embeddings.scale;
       asm volatile("" : "+f"(value));
       await_earlier_kernels();
       op.out.store(row, head * width + i, value);
@@ -91,8 +91,6 @@ __global__ void gate(NgramGate op) {
 }  // namespace
 
 void run(const NgramEmbed& op, Launcher& launcher) {
-  require_decoder(op.embeddings);
-  need(op.embeddings.scale == 1, "an n-gram table without a scale");
   const int threads = std::min<int>(kThreads, round_up(op.embeddings.cols, kWarp));
   const Grid grid{blocks(op.out.rows, op.hash.heads), threads};
   if (op.embeddings.pinned) {

@@ -3,13 +3,15 @@
 // A matrix is cut into strips of 16 rows, and a strip into tiles of 64 columns, padded with zeros.
 // A tile is four A fragments (mma.cuh), so each lane owns 16 pairs of neighbouring weights, which
 // it reads with whole 16-byte loads and decodes two at a time without leaving its registers.
+// A quantised tile is its codes (packed_codes.cuh), then its scales (packed_scales.cuh). Tiles that
+// share a block's units make up a span, which ends with those units. A strip has whole spans.
 //
 // Packed<F> gives, for format F:
-//   kSpanTiles                          tiles that share scales, and so must be read together
+//   kSpanTiles                          tiles that must be read together
 //   tile_offset(tile)                   bytes from the start of the strip
-//   Raw, load(strip, tile, lane)        a lane's share of a tile
+//   Raw, load(strip, tile, lane)        a lane's share of a tile; the whole warp must call this
 //   store(strip, tile, lane, source)    its inverse, from the weights as stored
-//   rounded(raw, pair), exact(raw, pair)    a pair in bf16, or without loss
+//   exact(raw, pair)                    a pair without loss; shrunk_tile.cuh has them in bf16
 #pragma once
 
 #include <cstddef>
@@ -17,6 +19,7 @@
 #include "backends/cuda/formats.cuh"
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/mma.cuh"
+#include "backends/cuda/packed_scales.cuh"
 
 namespace godwit::cuda {
 
@@ -35,264 +38,73 @@ struct TileSource {
 
   __device__ const typename F::Block* block(int row, int col) const {
     if (first_row + row >= rows || first_col + col >= cols) return nullptr;
-    return blocks + ((first_row + row) * cols + first_col + col) / F::kWeights;
+    return blocks + (first_row + row) * ceil_div(cols, F::kWeights) +
+           (first_col + col) / F::kWeights;
   }
   __device__ int index(int col) const { return (first_col + col) % F::kWeights; }
 };
 
 namespace packing {
 
-__device__ inline uint32_t mask_and_merge(uint32_t value, uint32_t mask, uint32_t merged) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(value) : "r"(mask), "r"(merged));
-  return value;
-}
-
-__device__ inline uint32_t fma_bf16(uint32_t a, uint32_t b, uint32_t c) {
-  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  return a;
-}
-
-// In bf16, 128 + n has n in its low 7 bits: an OR turns small integers into floats.
-inline constexpr uint32_t kOnes = 0x3f803f80;
-inline constexpr uint32_t kMinusZeros = 0x80008000;
-inline constexpr uint32_t kPlus128 = 0x43004300;
-inline constexpr uint32_t kMinus128 = 0xc300c300;
-
-/// Signed bytes 0 and 2 as bf16. The sign bit turns the -128 into -256.
-__device__ inline uint32_t int8_to_bf16(uint32_t bytes) {
-  return fma_bf16(mask_and_merge(bytes, 0x007f007f, kPlus128), kOnes,
-                  mask_and_merge(bytes, 0x00800080, kMinus128));
-}
-
-/// kBits of each of a lane's 32 weights. A pair's two fields are 16 bits apart in one word.
-template <int kBits>
-struct BitPlane {
-  static constexpr int kBytes = kBits * kWarp * 4;
-  static constexpr int kRun = kBits < 4 ? kBits : 4;  // words that a lane keeps together
-
-  uint32_t words[kBits];
-
-  __device__ void load(const std::byte* from, int lane) {
-    if constexpr (kBits < 4) {
-#pragma unroll
-      for (int i = 0; i < kBits; ++i) {
-        words[i] = reinterpret_cast<const uint32_t*>(from)[lane * kBits + i];
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kBits; i += 4) {
-        const uint4 v = reinterpret_cast<const uint4*>(from)[i / 4 * kWarp + lane];
-        words[i] = v.x, words[i + 1] = v.y, words[i + 2] = v.z, words[i + 3] = v.w;
-      }
-    }
-  }
-
-  __device__ void store(std::byte* to, int lane) const {
-#pragma unroll
-    for (int i = 0; i < kBits; ++i) {
-      reinterpret_cast<uint32_t*>(to)[(i / kRun * kWarp + lane) * kRun + i % kRun] = words[i];
-    }
-  }
-
-  /// The pair's fields at bits 0 and 16, with other pairs' above each.
-  __device__ uint32_t fields(int pair) const {
-    return words[pair * kBits / 16] >> pair * kBits % 16;
-  }
-
-  __device__ void insert(int pair, int side, uint32_t value) {
-    if constexpr (kBits == 32) {
-      words[2 * pair + side] = value;
-    } else {
-      words[pair * kBits / 16] |= (value & ((1u << kBits) - 1)) << (pair * kBits % 16 + 16 * side);
-    }
-  }
-};
-
-// Codes: a lane's integers, read back as pairs of bf16, which holds them exactly.
-
-struct ByteCodes : BitPlane<8> {
-  __device__ uint32_t operator[](int pair) const { return int8_to_bf16(fields(pair)); }
-
-  template <class F>
-  __device__ void set(int pair, int side, const typename F::Block& block, int i) {
-    insert(pair, side, F::code(block, i));
-  }
-};
-
-/// Codes from -kBias up, in four bits and kHighBits more.
-template <int kHighBits, int kBias>
-struct SmallCodes {
-  static constexpr int kBytes = (4 + kHighBits) * kWarp * 4;
-
-  BitPlane<4> low;
-  BitPlane<kHighBits ? kHighBits : 1> high;
-
-  __device__ void load(const std::byte* from, int lane) {
-    low.load(from, lane);
-    if constexpr (kHighBits > 0) high.load(from + low.kBytes, lane);
-  }
-  __device__ void store(std::byte* to, int lane) const {
-    low.store(to, lane);
-    if constexpr (kHighBits > 0) high.store(to + low.kBytes, lane);
-  }
-  __device__ uint32_t operator[](int pair) const {
-    uint32_t biased = mask_and_merge(low.fields(pair), 0x000f000f, kPlus128);
-    if constexpr (kHighBits > 0) {
-      biased = mask_and_merge(high.fields(pair) << 4, ((1 << kHighBits) - 1) * 0x00100010, biased);
-    }
-    return fma_bf16(biased, kOnes, kMinus128 + kBias * 0x00010001);
-  }
-  template <class F>
-  __device__ void set(int pair, int side, const typename F::Block& block, int i) {
-    low.insert(pair, side, F::code(block, i) + kBias);
-    if constexpr (kHighBits > 0) high.insert(pair, side, (F::code(block, i) + kBias) >> 4);
-  }
-};
-
-/// Nibbles that index 16 signed levels.
-template <class Levels>
-struct TableCodes : BitPlane<4> {
-  /// The levels of the four lowest nibbles, a byte each.
-  __device__ static uint32_t look_up(uint32_t nibbles) {
-    const auto from = [=](uint64_t levels) { return __byte_perm(levels, levels >> 32, nibbles); };
-    return __byte_perm(from(Levels::kLowLevels), from(Levels::kHighLevels),
-                       mask_and_merge(nibbles >> 1, 0x4444, 0x3210));
-  }
-  __device__ uint32_t operator[](int pair) const {
-    const uint32_t word = words[pair / 4];
-    return int8_to_bf16(
-        __byte_perm(look_up(word), look_up(word >> 16), pair % 4 * 0x0101 + 0x0400));
-  }
-  template <class F>
-  __device__ void set(int pair, int side, const typename F::Block& block, int i) {
-    insert(pair, side, block.nibble(i));
-  }
-};
-
-// Scales: eight bytes per tile for rows g and g + 8, and for formats with blocks of 256, eight more
-// that four tiles share. `half` picks the row, and `col` counts from the tile's start.
-
-struct Affine {
-  float scale, minimum;
-};
-
-struct HalfScales {
-  static constexpr int kSpanTiles = 1;
-
-  Half d[2][2];
-
-  template <class F>
-  __device__ void set(int half, int col, const typename F::Block& block, int /*i*/) {
-    d[half][col / 32] = block.d;
-  }
-  __device__ Affine at(int half, int col) const { return {float(d[half][col / 32]), 0}; }
-};
-
-struct SixBitScales {
-  static constexpr int kSpanTiles = 4;
-
-  uint8_t scale[2][2], minimum[2][2];
-  Half d[2], d_min[2];
-
-  template <class F>
-  __device__ void set(int half, int col, const typename F::Block& block, int i) {
-    scale[half][col / 32] = F::scale_code(block, i / 32);
-    minimum[half][col / 32] = F::minimum_code(block, i / 32);
-    d[half] = block.d;
-    d_min[half] = block.d_min;
-  }
-  __device__ Affine at(int half, int col) const {
-    return {float(d[half]) * scale[half][col / 32], float(d_min[half]) * minimum[half][col / 32]};
-  }
-};
-
-struct SignedByteScales {
-  static constexpr int kSpanTiles = 4;
-
-  int8_t scale[2][4];
-  Half d[2], unused[2];
-
-  template <class F>
-  __device__ void set(int half, int col, const typename F::Block& block, int i) {
-    scale[half][col / 16] = block.scales[i / 16];
-    d[half] = block.d;
-  }
-  __device__ Affine at(int half, int col) const {
-    return {float(d[half]) * scale[half][col / 16], 0};
-  }
-};
-
-template <class F, class Codes, class Scales>
+template <class F, class CodesOfF, class ScalesOfF>
 struct Quantized {
-  static constexpr int kScaleBytes = 8 * sizeof(uint2);
-  static constexpr int kTileBytes = Codes::kBytes + kScaleBytes;
-  static constexpr int kSpanTiles = Scales::kSpanTiles;
-  static constexpr bool kSpans = kSpanTiles > 1;
+  using Codes = CodesOfF;
+  using Scales = ScalesOfF;
 
-  struct ScaleWords {
-    uint2 part[kSpans ? 2 : 1];
-  };
+  static constexpr int kSpanTiles = Scales::kSpanTiles;
+  static constexpr int kTileBytes = Codes::kBytes + Scales::kTileBytes;
+
   struct Raw {
     Codes codes;
-    ScaleWords scales;
+    Scales scales;
   };
 
-  // What a span's tiles share lies after them.
   GODWIT_HOST_DEVICE static constexpr int tile_offset(int tile) {
-    return tile * kTileBytes + (kSpans ? tile / kSpanTiles * kScaleBytes : 0);
+    return tile * kTileBytes + unsigned(tile) / kSpanTiles * Scales::kSpanBytes;
   }
   __device__ static int span_offset(int tile) {
     return tile_offset(tile | (kSpanTiles - 1)) + kTileBytes;
   }
 
+  __device__ static Scales load_scales(const std::byte* strip, int tile, int lane) {
+    Scales scales;
+    scales.load(strip + tile_offset(tile) + Codes::kBytes, strip + span_offset(tile), lane / 4);
+    return scales;
+  }
+
   __device__ static Raw load(const std::byte* strip, int tile, int lane) {
-    const auto scales = [=](int at) {
-      return reinterpret_cast<const uint2*>(strip + at)[lane / 4];
-    };
     Raw raw;
     raw.codes.load(strip + tile_offset(tile), lane);
-    raw.scales.part[0] = scales(tile_offset(tile) + Codes::kBytes);
-    if constexpr (kSpans) raw.scales.part[1] = scales(span_offset(tile));
+    raw.scales = load_scales(strip, tile, lane);
     return raw;
   }
 
   __device__ static void store(std::byte* strip, int tile, int lane, const TileSource<F>& source) {
-    Codes codes{};
-    Scales scales{};
+    Raw raw{};
 #pragma unroll
     for (int pair = 0; pair < kTilePairs; ++pair) {
       const int col = pair_col(lane, pair);
       const auto* block = source.block(pair_row(lane, pair), col);
       if (!block) continue;
-      codes.template set<F>(pair, 0, *block, source.index(col));
-      codes.template set<F>(pair, 1, *block, source.index(col + 1));
-      scales.template set<F>(pair % 2, pair_col(0, pair), *block, source.index(col));
+      raw.codes.set(pair, 0, *block, source.index(col));
+      raw.codes.set(pair, 1, block[F::kWeights == 1], source.index(col + 1));
+      if (pair_col(0, pair) % Scales::kGroup != 0) continue;
+      raw.scales.set(pair % 2, pair_col(0, pair), *block, source.index(col));
     }
-    codes.store(strip + tile_offset(tile), lane);
+    raw.codes.store(strip + tile_offset(tile), lane);
     if (lane % 4 != 0) return;
-    const auto words = bits_as<ScaleWords>(scales);
-    reinterpret_cast<uint2*>(strip + tile_offset(tile) + Codes::kBytes)[lane / 4] = words.part[0];
-    if constexpr (kSpans) {
-      if (tile % kSpanTiles == 0) {
-        reinterpret_cast<uint2*>(strip + span_offset(tile))[lane / 4] = words.part[1];
-      }
-    }
-  }
-
-  __device__ static Affine affine(const Raw& raw, int pair) {
-    return bits_as<Scales>(raw.scales).at(pair % 2, pair_col(0, pair));
-  }
-
-  __device__ static uint32_t rounded(const Raw& raw, int pair) {
-    const auto [scale, minimum] = affine(raw, pair);
-    return fma_bf16(raw.codes[pair], pack_bf16(scale, scale),
-                    F::kHasMinimum ? pack_bf16(-minimum, -minimum) : kMinusZeros);
+    raw.scales.store(strip + tile_offset(tile) + Codes::kBytes,
+                     tile % kSpanTiles == 0 ? strip + span_offset(tile) : nullptr, lane / 4);
   }
 
   __device__ static float2 exact(const Raw& raw, int pair) {
-    const auto [scale, minimum] = affine(raw, pair);
+    const auto [scale, minimum] = raw.scales.at(pair % 2, pair_col(0, pair));
+    const float unshift = 0x1p33f / (1 << Codes::shift(pair % 2));  // 2^133 is not a float
+    const auto weight = [&](float tiny) {
+      return scale * (tiny * 0x1p100f * unshift - Codes::kBias) - minimum;
+    };
     const float2 codes = unpack_bf16(raw.codes[pair]);
-    return {scale * codes.x - minimum, scale * codes.y - minimum};
+    return {weight(codes.x), weight(codes.y)};
   }
 };
 
@@ -301,7 +113,7 @@ struct Plain {
   static constexpr int kSpanTiles = 1;
 
   using Value = typename F::Block;
-  using Raw = BitPlane<8 * sizeof(Value)>;
+  using Raw = LaneWords<8 * sizeof(Value)>;
 
   GODWIT_HOST_DEVICE static constexpr int tile_offset(int tile) { return tile * Raw::kBytes; }
 
@@ -312,12 +124,13 @@ struct Plain {
   }
 
   __device__ static void store(std::byte* strip, int tile, int lane, const TileSource<F>& source) {
-    using Bits = std::conditional_t<sizeof(Value) == 4, uint32_t, uint16_t>;
+    constexpr int kBits = 8 * sizeof(Value);
     Raw raw{};
 #pragma unroll
     for (int i = 0; i < 2 * kTilePairs; ++i) {
       const Value* value = source.block(pair_row(lane, i / 2), pair_col(lane, i / 2) + i % 2);
-      if (value) raw.insert(i / 2, i % 2, bits_as<Bits>(*value));
+      if (!value) continue;
+      raw.words[i * kBits / 32] |= uint32_t{bits_as<BitsOf<Value>>(*value)} << i * kBits % 32;
     }
     raw.store(strip + tile_offset(tile), lane);
   }
@@ -329,39 +142,64 @@ struct Plain {
       return (F::kType == WeightType::kF16 ? unpack_f16 : unpack_bf16)(raw.words[pair]);
     }
   }
-
-  __device__ static uint32_t rounded(const Raw& raw, int pair) {
-    if constexpr (F::kType == WeightType::kBF16) {
-      return raw.words[pair];
-    } else {
-      const float2 values = exact(raw, pair);
-      return pack_bf16(values.x, values.y);
-    }
-  }
 };
 
-// One line per format. These are never called: their return types are the table.
+template <class F, int kBits, int kBias, class Scales = BlockScales<F>>
+using Integers = Quantized<F, IntegerCodes<F, kBits, kBias>, Scales>;
+template <class F, class Scales>
+using Levels = Quantized<F, TableCodes<F>, Scales>;
 template <class F>
-Plain<F> layout(F);
-Quantized<format::Q8_0, ByteCodes, HalfScales> layout(format::Q8_0);
-Quantized<format::Q4_0, SmallCodes<0, 8>, HalfScales> layout(format::Q4_0);
-Quantized<format::Q4_K, SmallCodes<0, 0>, SixBitScales> layout(format::Q4_K);
-Quantized<format::Q5_K, SmallCodes<1, 0>, SixBitScales> layout(format::Q5_K);
-Quantized<format::Q6_K, SmallCodes<2, 32>, SignedByteScales> layout(format::Q6_K);
-Quantized<format::IQ4_NL, TableCodes<format::IQ4_NL>, HalfScales> layout(format::IQ4_NL);
+using Entries = Quantized<F, GridCodes<F>, GroupScales<F, 4>>;
+template <class F>
+using Floats = Quantized<F, FloatCodes<F>, BlockScales<F, float>>;
+
+inline constexpr bool kSigned = true;
+
+using namespace format;
+
+// One line per format. These are never called: their return types are the table.
+Plain<F32> layout(F32);
+Plain<F16> layout(F16);
+Plain<BF16> layout(BF16);
+Integers<Q8_0, 8, 128> layout(Q8_0);
+Integers<Q5_0, 5, 16> layout(Q5_0);
+Integers<Q5_1, 5, 0> layout(Q5_1);
+Integers<Q4_0, 4, 8> layout(Q4_0);
+Integers<Q4_1, 4, 0> layout(Q4_1);
+Integers<Q2_0, 2, 1> layout(Q2_0);
+Integers<Q6_K, 6, 32, GroupScales<Q6_K, 8, kSigned>> layout(Q6_K);
+Integers<Q5_K, 5, 0, GroupScales<Q5_K, 6>> layout(Q5_K);
+Integers<Q4_K, 4, 0, GroupScales<Q4_K, 6>> layout(Q4_K);
+Integers<Q3_K, 3, 4, GroupScales<Q3_K, 6, kSigned>> layout(Q3_K);
+Integers<Q2_K, 2, 0, GroupScales<Q2_K, 4>> layout(Q2_K);
+Levels<IQ4_NL, BlockScales<IQ4_NL>> layout(IQ4_NL);
+Levels<IQ4_XS, GroupScales<IQ4_XS, 8, kSigned>> layout(IQ4_XS);
+Levels<MXFP4, BlockScales<MXFP4, PowerOfTwo>> layout(MXFP4);
+Levels<NVFP4, GroupScales<NVFP4, 8>> layout(NVFP4);
+// Looked up once, when it is packed. That takes 22% more room, and decodes as cheaply as Q4_K.
+Quantized<IQ3_S, OddCodes<IQ3_S>, GroupScales<IQ3_S, 4>> layout(IQ3_S);
+Entries<IQ3_XXS> layout(IQ3_XXS);
+Entries<IQ2_S> layout(IQ2_S);
+Entries<IQ2_XS> layout(IQ2_XS);
+Entries<IQ2_XXS> layout(IQ2_XXS);
+Entries<IQ1_M> layout(IQ1_M);
+Entries<IQ1_S> layout(IQ1_S);
+Floats<FP8> layout(FP8);
+Floats<F8_E4M3> layout(F8_E4M3);
 
 }  // namespace packing
 
 template <class F>
 using Packed = decltype(packing::layout(F{}));
 
-/// Columns 16 step to 16 step + 15 of a tile.
-template <class F>
-__device__ Fragment decode_fragment(const typename Packed<F>::Raw& raw, int step) {
-  Fragment fragment;
+/// A lane's pairs of a tile of any format, without loss. The whole warp must call this.
+__device__ __forceinline__ void decode_exactly(WeightType type, const std::byte* strip, int tile,
+                                               int lane, float2 (&pairs)[kTilePairs]) {
+  with_format(type, [&]<class F>(F) {
+    const auto raw = Packed<F>::load(strip, tile, lane);
 #pragma unroll
-  for (int j = 0; j < 4; ++j) fragment[j] = Packed<F>::rounded(raw, 4 * step + j);
-  return fragment;
+    for (int pair = 0; pair < kTilePairs; ++pair) pairs[pair] = Packed<F>::exact(raw, pair);
+  });
 }
 
 /// A packed matrix, or one for each expert.
@@ -376,11 +214,10 @@ struct Strips {
   Strips() = default;
   explicit Strips(const MatrixShape& shape)
       : type(shape.type), rows(static_cast<int>(shape.rows)), cols(static_cast<int>(shape.cols)) {
-    require_decoder(shape);
     with_format(type, [&]<class F>(F) {
       span_tiles = Packed<F>::kSpanTiles;
       span_bytes = Packed<F>::tile_offset(span_tiles);
-      spans = tiles() / span_tiles;
+      spans = ceil_div(tiles(), span_tiles);
     });
   }
   Strips(const Weight& weight) : Strips(MatrixShape(weight)) { data = weight.data; }
@@ -388,6 +225,7 @@ struct Strips {
 
   GODWIT_HOST_DEVICE int count() const { return ceil_div(rows, kStripRows); }
   GODWIT_HOST_DEVICE int tiles() const { return ceil_div(cols, kTileCols); }
+  GODWIT_HOST_DEVICE int padded_tiles() const { return spans * span_tiles; }
   GODWIT_HOST_DEVICE int strip_bytes() const { return spans * span_bytes; }
 
   __device__ const std::byte* strip(int index, int expert = 0) const {

@@ -1,48 +1,80 @@
-// A cheaper way from a tile to bf16 fragments, for products that can undo a constant factor.
+// From a packed tile to bf16 fragments, for products that can undo a constant factor.
 //
-// The bf16 whose bits are a byte n is n 2^-133: zero, the subnormals and the first binade are
-// evenly spaced. So a masked code is already a float, and one fma applies both its scale and its
-// bias, which is a power of two. The results are Packed<F>::rounded() times kShrink, exactly.
+// Codes are tiny floats as they stand (packed_codes.cuh), so one fma for each pair applies both its
+// scale and its bias or minimum. bf16 has no room for a factor that would bring them all the way
+// back. So a result is the weight, from its scale and minimum in bf16, rounded and times kShrink.
 #pragma once
 
 #include "backends/cuda/packed.cuh"
 
 namespace godwit::cuda {
 
+/// Leaves room for scales up to 2^25, and an f16 unit times a byte is less. Rare formats have it
+/// too.
 template <class F>
-struct ShrunkTile {
-  static constexpr bool kBytes = F::kType == WeightType::kQ8_0;
-  static constexpr bool kShrinks = kBytes || F::kType == WeightType::kQ4_0;
-  /// Leaves room for the largest f16 scale.
-  static constexpr float kShrink = kShrinks ? 0x1p-22f : 1;
+inline constexpr float kShrink = 0x1p-30f;
+template <>
+inline constexpr float kShrink<format::F32> = 1;
+template <>
+inline constexpr float kShrink<format::F16> = 1;
+template <>
+inline constexpr float kShrink<format::BF16> = 1;
 
-  Fragment steps[4];
+/// What turns a tile's codes into shrunk weights. A word has two neighbouring groups of a row.
+template <class F>
+class Multipliers {
+  using Codes = typename Packed<F>::Codes;
+  using Scales = typename Packed<F>::Scales;
 
-  __device__ explicit ShrunkTile(const typename Packed<F>::Raw& raw) {
-    if constexpr (kShrinks) {
+  static constexpr int kGroup = std::min(Scales::kGroup, kTileCols / 2);
+  static constexpr int kWords = kTileCols / kGroup / 2;
+
+ public:
+  Multipliers() = default;
+
+  __device__ explicit Multipliers(const Scales& scales) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) decode_row(raw, half);
-    } else {
-#pragma unroll
-      for (int step = 0; step < 4; ++step) steps[step] = decode_fragment<F>(raw, step);
+    for (int i = 0; i < 2 * kWords; ++i) {
+      const int half = i / kWords;
+      const auto first = scales.at(half, i % kWords * 2 * kGroup);
+      const auto second = scales.at(half, i % kWords * 2 * kGroup + kGroup);
+      const uint32_t rounded = pack_bf16(first.scale, second.scale);
+      factors_[i] = times(rounded, kShrink<F> * 0x1p100f * 0x1p33f / (1 << Codes::shift(half)));
+      offsets_[i] = Scales::kHasMinimum
+                        ? times(pack_bf16(first.minimum, second.minimum), -kShrink<F>)
+                        : times(rounded, -Codes::kBias * kShrink<F>);
     }
+  }
+
+  __device__ uint32_t apply(uint32_t codes, int pair) const {
+    const int group = pair_col(0, pair) / kGroup;
+    const int word = pair % 2 * kWords + group / 2;
+    return fma(codes, both(factors_[word], group % 2), both(offsets_[word], group % 2));
+  }
+
+  /// Those of one of the four lanes that hold the same rows.
+  __device__ Multipliers of_lane(int t) const {
+    Multipliers other;
+#pragma unroll
+    for (int i = 0; i < 2 * kWords; ++i) {
+      other.factors_[i] = __shfl_sync(kAllLanes, factors_[i], t, 4);
+      other.offsets_[i] = __shfl_sync(kAllLanes, offsets_[i], t, 4);
+    }
+    return other;
   }
 
  private:
-  /// Unsigned. Those of Q4_0's odd pairs stay in their bytes' upper nibbles.
-  __device__ static uint32_t codes(const typename Packed<F>::Raw& raw, int pair) {
-    if constexpr (kBytes) {
-      return __byte_perm(raw.codes.words[pair / 2] ^ 0x80808080, 0, pair % 2 ? 0x4341 : 0x4240);
-    } else {
-      return raw.codes.low.fields(pair & ~1) & 0x000f000f << pair % 2 * 4;
-    }
+  __device__ static uint32_t fma(uint32_t a, uint32_t b, uint32_t c) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
   }
 
   __device__ static uint32_t times(uint32_t pair, float power_of_two) {
-    return packing::fma_bf16(pair, (__float_as_uint(power_of_two) >> 16) * 0x00010001,
-                             packing::kMinusZeros);
+    constexpr uint32_t kMinusZeros = 0x80008000;
+    return fma(pair, (__float_as_uint(power_of_two) >> 16) * packing::kBothSides, kMinusZeros);
   }
 
+  /// Costs nothing: an fma can read either half twice.
   __device__ static uint32_t both(uint32_t pair, int side) {
     uint16_t halves[2];
     asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
@@ -50,18 +82,76 @@ struct ShrunkTile {
     return pair;
   }
 
-  __device__ void decode_row(const typename Packed<F>::Raw& raw, int half) {
-    const uint32_t scales = pack_bf16(Packed<F>::affine(raw, half).scale,
-                                      Packed<F>::affine(raw, half + kTilePairs / 2).scale);
-    const uint32_t factors = times(scales, !kBytes && half ? 0x1p107f : 0x1p111f);
-    const uint32_t offsets = times(scales, (kBytes ? -128 : -8) * kShrink);
+  uint32_t factors_[2 * kWords], offsets_[2 * kWords];
+};
+
+/// Step i is the A fragment of columns 16 i to 16 i + 15.
+using TileSteps = Fragment[4];
+
+template <class F>
+__device__ void shrink_tile(const typename Packed<F>::Codes& codes,
+                            const Multipliers<F>& multipliers, TileSteps& steps) {
 #pragma unroll
-    for (int pair = half; pair < kTilePairs; pair += 2) {
-      const int block = pair / (kTilePairs / 2);
+  for (int pair = 0; pair < kTilePairs; ++pair) {
+    steps[pair / 4][pair % 4] = multipliers.apply(codes[pair], pair);
+  }
+}
+
+template <class F>
+__device__ void shrink_tile(const typename Packed<F>::Raw& raw, TileSteps& steps) {
+  if constexpr (kShrink<F> != 1) {
+    shrink_tile<F>(raw.codes, Multipliers<F>(raw.scales), steps);
+  } else {
+#pragma unroll
+    for (int pair = 0; pair < kTilePairs; ++pair) {
+      const float2 values = Packed<F>::exact(raw, pair);
       steps[pair / 4][pair % 4] =
-          packing::fma_bf16(codes(raw, pair), both(factors, block), both(offsets, block));
+          F::kType == WeightType::kBF16 ? raw.words[pair] : pack_bf16(values.x, values.y);
     }
   }
+}
+
+/// Undoes the shrinking, in the sums of two strips.
+template <int kCount>
+__device__ __forceinline__ void grow(Sums (&sums)[2][kCount], float growth) {
+#pragma unroll
+  for (int i = 0; i < 2 * kCount * 4; ++i) sums[i / 4 / kCount][i / 4 % kCount][i % 4] *= growth;
+}
+
+/// Shrinks tiles in order, from the start of a span.
+template <class F, int kSpanTiles = Packed<F>::kSpanTiles>
+class TileReader {
+ public:
+  __device__ explicit TileReader(int lane) : lane_(lane) {}
+
+  /// The four lanes that hold the same rows would all work out the same multipliers, which costs as
+  /// much as the codes do. So each works out those of one tile in a span.
+  __device__ void read(const std::byte* spans, int tile, TileSteps& steps) {
+    const int in_span = tile & (kSpanTiles - 1);
+    const auto codes = Packed<F>::load(spans, tile, lane_).codes;
+    if (in_span == 0) {
+      const int own_tile = tile | (lane_ & (kSpanTiles - 1));
+      own_ = Multipliers<F>(Packed<F>::load_scales(spans, own_tile, lane_));
+    }
+    shrink_tile<F>(codes, own_.of_lane(in_span), steps);
+  }
+
+ private:
+  int lane_;
+  Multipliers<F> own_{};
+};
+
+template <class F>
+class TileReader<F, 1> {
+ public:
+  __device__ explicit TileReader(int lane) : lane_(lane) {}
+
+  __device__ void read(const std::byte* spans, int tile, TileSteps& steps) {
+    shrink_tile<F>(Packed<F>::load(spans, tile, lane_), steps);
+  }
+
+ private:
+  int lane_;
 };
 
 }  // namespace godwit::cuda

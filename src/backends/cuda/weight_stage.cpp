@@ -89,6 +89,9 @@ void WeightStage::send(std::span<const Piece> pieces, ThreadPool& pool) {
 }
 
 void WeightStage::pack_random(const MatrixShape& shape, RandomWeights random, void* to) {
+  if (!has_random_block(shape.type)) {
+    return backend_.pack(random_matrix(shape, random, *queue_.host_threads), to);
+  }
   Launcher launcher(queue_, nullptr, nullptr);
   in_pieces(shape, [&](const MatrixShape& piece, int64_t first_row) {
     draw_random(piece, first_row, random, staged_.get(), launcher);
@@ -97,6 +100,9 @@ void WeightStage::pack_random(const MatrixShape& shape, RandomWeights random, vo
 }
 
 void WeightStage::fill_random(const MatrixShape& shape, RandomWeights random, std::byte* pinned) {
+  if (!has_random_block(shape.type)) {
+    return godwit::fill_random(shape, random, pinned, *queue_.host_threads);
+  }
   in_pieces(shape, [&](const MatrixShape& piece, int64_t first_row) {
     Launcher launcher(queue_, nullptr, nullptr);
     draw_random(piece, first_row, random, staged_.get(), launcher);

@@ -9,6 +9,13 @@
 
 namespace godwit::cuda {
 
+/// Whether random_block() serves the type, so that the device can draw it. The host draws the
+/// others.
+constexpr bool has_random_block(WeightType type) {
+  using enum WeightType;
+  return type != kIQ1_M && type != kMXFP4 && type != kNVFP4 && type != kFP8 && type != kF8_E4M3;
+}
+
 /// A buffer on the device through which weights pass as they are stored, to be packed there. Host
 /// threads fill one pinned buffer for it while another crosses the bus.
 class WeightStage {

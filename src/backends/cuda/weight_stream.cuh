@@ -23,7 +23,9 @@ inline constexpr int kThreadsOf64Registers = 1024;
 
 /// One of `runs` equal runs of a strip's columns, in `parts`.
 inline Slicing slice(const Strips& weight, int parts, int runs = 1) {
-  return {weight.span_tiles, weight.span_bytes, weight.spans / runs, weight.type, parts};
+  Slicing slicing(weight.span_tiles, weight.span_bytes, weight.spans / runs, weight.type, parts);
+  slicing.tiles = weight.tiles() / runs;  // the last span may end in padding
+  return slicing;
 }
 
 // The compiler would rather compute a value where it is used. These make it keep a register.
@@ -160,7 +162,7 @@ class WeightStream {
     Sums chains[2] = {};
     float growth = 1;
     const auto in_format = [&]<class F>(F) {
-      growth = 1 / ShrunkTile<F>::kShrink;
+      growth = 1 / kShrink<F>;
       multiply_chunks<F>(chains);
     };
     if (type_ == static_cast<int>(kUsual)) [[likely]] {
@@ -200,6 +202,8 @@ class WeightStream {
     Barrier* barrier = barriers();
     int at = 0;
     int lap = 0;
+    // Or what every format derives from the lane would be worked out ahead of the switch.
+    TileReader<F> reader(settled(lane_id()));
 #pragma unroll 1
     while (tiles_ > 0) {
       if (unrequested_ <= last_call_) let_next_kernel_start();
@@ -208,12 +212,12 @@ class WeightStream {
       int tile = 0;
 #pragma unroll 1
       do {
-        const auto raw = Packed<F>::load(buffer_ + at, tile, lane_id());
         const Fragment b[2] = {load_matrices(x_), load_matrices(x_ + 32)};
-        const ShrunkTile<F> a(raw);
+        TileSteps a;
+        reader.read(buffer_ + at, tile, a);
 #pragma unroll
         for (int step = 0; step < 4; ++step) {
-          mma_bf16(chains[step % 2], a.steps[step], b[step / 2][step % 2 * 2],
+          mma_bf16(chains[step % 2], a[step], b[step / 2][step % 2 * 2],
                    b[step / 2][step % 2 * 2 + 1]);
         }
         x_ += kTileCols;

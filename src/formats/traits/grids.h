@@ -1,24 +1,20 @@
 // ggml's formats of one to three bits, which take four or eight weights at a time from a grid.
 #pragma once
 
+#include <array>
 #include <bit>
 
 #include "formats/traits/base.h"
+#include "formats/traits/grid_data.h"
 
 namespace godwit::format {
-
-// The grids are part of the formats. An entry gives each of its weights a level from 0 to 7: byte j
-// has weight j in its low nibble, and in an entry of eight, weight j + 4 in its high one.
-extern const uint32_t kIq1Grid[2048];
-extern const uint32_t kIq2XxsGrid[256];
-extern const uint32_t kIq2XsGrid[512];
-extern const uint32_t kIq2SGrid[1024];
-extern const uint32_t kIq3XxsGrid[256];
-extern const uint32_t kIq3SGrid[512];
 
 /// A block's weights are runs of kEntryWeights, and run r is entry `entry(b, r)` of kGrid. Each set
 /// bit of `flips(b, i / 8)` moves one weight from the low levels to the high ones. Scale codes have
 /// at most four bits.
+///
+/// An entry gives each of its weights a level from 0 to 7: byte j has weight j in its low nibble,
+/// and in an entry of eight, weight j + 4 in its high one.
 template <class Format>
 struct Gridded : Indexed<Format> {
   static constexpr int kWeights = 256;
@@ -27,22 +23,27 @@ struct Gridded : Indexed<Format> {
   static constexpr float kScaleBias = 0.5f;
 
   template <class Block>
-  static int nibble(const Block& block, int i) {
-    const uint32_t entry = Format::kGrid[Format::entry(block, i / Format::kEntryWeights)];
+  GODWIT_HOST_DEVICE static int nibble(const Block& block, int i) {
+    static constexpr auto kEntries = std::to_array(Format::kGrid);  // a copy that GPUs can read too
+    const uint32_t entry = kEntries[Format::entry(block, i / Format::kEntryWeights)];
     const int j = i % Format::kEntryWeights;
     return (entry >> (j % 4 * 8 + j / 4 * 4) & 7) | (Format::flips(block, i / 8) >> i % 8 & 1) << 3;
   }
 };
 
 /// Seven signs, and an eighth that makes the number of negative weights even.
-inline int even_signs(unsigned seven) { return seven | (std::popcount(seven) & 1) << 7; }
+GODWIT_HOST_DEVICE inline int even_signs(unsigned seven) {
+  return seven | (std::popcount(seven) & 1) << 7;
+}
 
 /// Four runs of seven signs, then the scale code of their 32 weights.
 struct SignsAndScale {
   uint16_t low, high;
 
-  int signs(int run) const { return even_signs((low | uint32_t{high} << 16) >> 7 * run & 127); }
-  int scale_code() const { return high >> 12; }
+  GODWIT_HOST_DEVICE int signs(int run) const {
+    return even_signs((low | uint32_t{high} << 16) >> 7 * run & 127);
+  }
+  GODWIT_HOST_DEVICE int scale_code() const { return high >> 12; }
 };
 
 /// The grid's -1, 0 and 1, moved up by an eighth, or down when flipped. The levels count eighths.
@@ -62,11 +63,15 @@ struct IQ1_S : Ternary<IQ1_S> {
     uint8_t entries[32];
     uint16_t groups[8];  ///< three more bits of four entries, the scale code, and one flip
   };
-  static int scale_code(const Block& block, int group) { return block.groups[group] >> 12 & 7; }
-  static int entry(const Block& block, int run) {
+  GODWIT_HOST_DEVICE static int scale_code(const Block& block, int group) {
+    return block.groups[group] >> 12 & 7;
+  }
+  GODWIT_HOST_DEVICE static int entry(const Block& block, int run) {
     return block.entries[run] | (block.groups[run / 4] >> run % 4 * 3 & 7) << 8;
   }
-  static int flips(const Block& block, int run) { return (block.groups[run / 4] >> 15) * 255; }
+  GODWIT_HOST_DEVICE static int flips(const Block& block, int run) {
+    return (block.groups[run / 4] >> 15) * 255;
+  }
 };
 
 struct IQ1_M : Ternary<IQ1_M> {
@@ -77,18 +82,18 @@ struct IQ1_M : Ternary<IQ1_M> {
     uint8_t high_bits[16];  ///< for each entry three more bits, and its flip
     uint16_t scales[4];     ///< four scale codes, and four bits of the unit
   };
-  static Half unit(const Block& block) {
+  GODWIT_HOST_DEVICE static Half unit(const Block& block) {
     int bits = 0;
     for (int i = 0; i < 4; ++i) bits |= block.scales[i] >> 12 << 4 * i;
     return bits_as<Half>(static_cast<uint16_t>(bits));
   }
-  static int scale_code(const Block& block, int group) {
+  GODWIT_HOST_DEVICE static int scale_code(const Block& block, int group) {
     return block.scales[group / 4] >> group % 4 * 3 & 7;
   }
-  static int entry(const Block& block, int run) {
+  GODWIT_HOST_DEVICE static int entry(const Block& block, int run) {
     return block.entries[run] | (bit_field<4>(block.high_bits, run) & 7) << 8;
   }
-  static int flips(const Block& block, int run) {
+  GODWIT_HOST_DEVICE static int flips(const Block& block, int run) {
     return (bit_field<4>(block.high_bits, run) >> 3) * 255;
   }
 };
@@ -111,11 +116,13 @@ struct IQ2_XXS : ThreeMagnitudes<IQ2_XXS> {
       SignsAndScale rest;
     } groups[8];
   };
-  static int scale_code(const Block& block, int group) {
+  GODWIT_HOST_DEVICE static int scale_code(const Block& block, int group) {
     return block.groups[group].rest.scale_code();
   }
-  static int entry(const Block& block, int run) { return block.groups[run / 4].entries[run % 4]; }
-  static int flips(const Block& block, int run) {
+  GODWIT_HOST_DEVICE static int entry(const Block& block, int run) {
+    return block.groups[run / 4].entries[run % 4];
+  }
+  GODWIT_HOST_DEVICE static int flips(const Block& block, int run) {
     return block.groups[run / 4].rest.signs(run % 4);
   }
 };
@@ -129,9 +136,13 @@ struct IQ2_XS : ThreeMagnitudes<IQ2_XS> {
     uint16_t runs[32];  ///< the entry, then seven signs
     uint8_t scales[8];
   };
-  static int scale_code(const Block& block, int group) { return bit_field<4>(block.scales, group); }
-  static int entry(const Block& block, int run) { return block.runs[run] & 511; }
-  static int flips(const Block& block, int run) { return even_signs(block.runs[run] >> 9); }
+  GODWIT_HOST_DEVICE static int scale_code(const Block& block, int group) {
+    return bit_field<4>(block.scales, group);
+  }
+  GODWIT_HOST_DEVICE static int entry(const Block& block, int run) { return block.runs[run] & 511; }
+  GODWIT_HOST_DEVICE static int flips(const Block& block, int run) {
+    return even_signs(block.runs[run] >> 9);
+  }
 };
 
 struct IQ2_S : ThreeMagnitudes<IQ2_S> {
@@ -145,11 +156,13 @@ struct IQ2_S : ThreeMagnitudes<IQ2_S> {
     uint8_t high_bits[8];
     uint8_t scales[8];
   };
-  static int scale_code(const Block& block, int group) { return bit_field<4>(block.scales, group); }
-  static int entry(const Block& block, int run) {
+  GODWIT_HOST_DEVICE static int scale_code(const Block& block, int group) {
+    return bit_field<4>(block.scales, group);
+  }
+  GODWIT_HOST_DEVICE static int entry(const Block& block, int run) {
     return block.entries[run] | bit_field<2>(block.high_bits, run) << 8;
   }
-  static int flips(const Block& block, int run) { return block.signs[run]; }
+  GODWIT_HOST_DEVICE static int flips(const Block& block, int run) { return block.signs[run]; }
 };
 
 struct IQ3_XXS : Gridded<IQ3_XXS> {
@@ -165,9 +178,11 @@ struct IQ3_XXS : Gridded<IQ3_XXS> {
     uint8_t entries[64];
     SignsAndScale groups[8];
   };
-  static int scale_code(const Block& block, int group) { return block.groups[group].scale_code(); }
-  static int entry(const Block& block, int run) { return block.entries[run]; }
-  static int flips(const Block& block, int octet) {
+  GODWIT_HOST_DEVICE static int scale_code(const Block& block, int group) {
+    return block.groups[group].scale_code();
+  }
+  GODWIT_HOST_DEVICE static int entry(const Block& block, int run) { return block.entries[run]; }
+  GODWIT_HOST_DEVICE static int flips(const Block& block, int octet) {
     return block.groups[octet / 4].signs(octet % 4);
   }
 };
@@ -187,11 +202,13 @@ struct IQ3_S : Gridded<IQ3_S> {
     uint8_t signs[32];
     uint8_t scales[4];
   };
-  static int scale_code(const Block& block, int group) { return bit_field<4>(block.scales, group); }
-  static int entry(const Block& block, int run) {
+  GODWIT_HOST_DEVICE static int scale_code(const Block& block, int group) {
+    return bit_field<4>(block.scales, group);
+  }
+  GODWIT_HOST_DEVICE static int entry(const Block& block, int run) {
     return block.entries[run] | bit_field<1>(block.high_bits, run) << 8;
   }
-  static int flips(const Block& block, int octet) { return block.signs[octet]; }
+  GODWIT_HOST_DEVICE static int flips(const Block& block, int octet) { return block.signs[octet]; }
 };
 
 }  // namespace godwit::format

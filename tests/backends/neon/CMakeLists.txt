@@ -14,7 +14,7 @@ add_subdirectory(/usr/src/googletest googletest EXCLUDE_FROM_ALL)
 
 godwit_library(core ${src}/core/error.cpp ${src}/core/thread_pool.cpp)
 godwit_library(formats ${src}/formats/random_weights.cpp ${src}/formats/stored_matrix.cpp
-  ${src}/formats/qjl.cpp ${src}/formats/traits/grid_data.cpp ${src}/formats/turboquant.cpp)
+  ${src}/formats/qjl.cpp ${src}/formats/turboquant.cpp)
 target_link_libraries(godwit_formats PUBLIC godwit_core)
 target_compile_options(godwit_formats PRIVATE -ffp-contract=off)
 add_subdirectory(${src}/ops ops)
