@@ -64,6 +64,11 @@ class Backend {
   virtual void copy_all(std::span<const Transfer> transfers) {
     for (const auto& [to, from, bytes] : transfers) download(to, from, bytes);
   }
+  /// The same outside the queue, where a device can copy and compute at once: the copies follow
+  /// what was queued before the last join_copies(), and are over by the next one.
+  virtual void copy_aside(std::span<const Transfer> transfers) { copy_all(transfers); }
+  /// Makes the queue and the copies aside wait for each other. The host does not wait.
+  virtual void join_copies() {}
 
   /// Whether the kernels can read such weights. The functions below throw for others.
   virtual bool decodes(const MatrixShape& /*shape*/) const { return true; }

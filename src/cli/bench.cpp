@@ -136,6 +136,8 @@ void bench(const BenchOptions& options) {
   const bool caches_experts = plan.capacity.cached_experts > 0;
   require(caches_experts || !options.skew,
           "--skew measures a cache of offloaded experts, and the plan has none; see --gpu-memory");
+  require(!options.check || !plan.capacity.maps_experts,
+          "--check needs enough host memory to pin the experts");
 
   const size_t free_at_start = backend.free_bytes();
   const Stopwatch loading;

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "engine/kv_comparison.h"
+#include "engine/offload/expert_cache.h"
 #include "engine/perplexity.h"
 #include "formats/safetensors.h"
 #include "frontend/planned_model.h"
@@ -51,7 +52,10 @@ std::vector<MemoryPlan> plan_comparison(const PlannedModel& planned, PlanOptions
     plans.push_back(planned.plan(needs));
   }
   // A cache of experts would take all the room, and each engine would have its own.
-  for (MemoryPlan& plan : plans) plan.expert_cache = plan.capacity.cached_experts = 0;
+  for (MemoryPlan& plan : plans) {
+    plan.capacity.cached_experts = 0;
+    plan.expert_cache = ExpertCache::bytes(planned.outline(), plan.capacity);
+  }
   size_t total = plans.front().weights + plans.front().reserve;
   for (const MemoryPlan& plan : plans) total += plan.total() - plan.weights - plan.reserve;
   require(total <= plans.front().available,

@@ -79,9 +79,10 @@ std::string describe_plan(const MemoryPlan& plan, const ModelConfig& config,
                 fmt::format("{} of {}", format_bytes(plan.total()), format_bytes(plan.available)));
   if (plan.offloaded > 0) {
     const Capacity& capacity = plan.capacity;
-    text +=
-        field("offloaded", fmt::format("{} on the host, pinned: the experts of {} layers",
-                                       format_bytes(plan.offloaded), capacity.offloaded_layers));
+    text += field(
+        "offloaded",
+        fmt::format("{} on the host, {}: the experts of {} layers", format_bytes(plan.offloaded),
+                    capacity.maps_experts ? "mapped" : "pinned", capacity.offloaded_layers));
     text +=
         field("cached experts", fmt::format("{} of each such layer's {}", capacity.cached_experts,
                                             config.moe.value().experts));
@@ -120,6 +121,7 @@ std::string describe_rates(const Model& model, const MemoryPlan& plan, const Bac
   };
   const double share = static_cast<double>(capacity.cached_experts) / moe.experts;
   text += field("link", fmt::format("taken to give {} GB/s, as PCIe 4.0 x16 does", kLinkGbs));
+  if (capacity.maps_experts) text += field("disk", "not counted, so these are upper bounds");
   add_decode(share, "as with uniform routing");
   if (share > 0 && share < kSkewedHitRate) add_decode(kSkewedHitRate, "which takes skewed routing");
   if (share == 0 || share == 1) return text;

@@ -17,6 +17,10 @@ MemoryPlan sampling_plan(const Backend& backend, const Model& model, const Capac
                                .pages = pages_for(kTokens),
                                .chunk = kTokens,
                                .draft_head = capacity.draft_head}};
+  if (capacity.maps_experts) {
+    plan.capacity.offloaded_layers = capacity.offloaded_layers;
+    plan.capacity.maps_experts = true;
+  }
   measure_memory(plan, model, backend);
   return plan;
 }

@@ -21,12 +21,19 @@ void require_count(std::string_view name, int count, int limit) {
 }
 
 Planner with_best_drafts(const Model& model, const Backend& backend, const PlanOptions& options,
-                         bool offloads) {
-  const auto with = [&](int drafts) { return Planner(model, backend, options, drafts, offloads); };
+                         ExpertHome home) {
+  const auto with = [&](int drafts) { return Planner(model, backend, options, drafts, home); };
   if (options.drafts || options.slots > kMaxDraftingSlots) return with(options.drafts.value_or(0));
   // Every draft brings experts of its own across the link.
-  if (!offloads && with(kRoomyDrafts).fits_everything()) return with(kRoomyDrafts);
+  if (home == ExpertHome::kDevice && with(kRoomyDrafts).fits_everything())
+    return with(kRoomyDrafts);
   return with(with(kTightDrafts).fits_at_all() ? kTightDrafts : 0);
+}
+
+/// The page cache should have room for one layer's experts at least.
+bool can_map_experts(const Model& model, const PlanOptions& options) {
+  const size_t layer_bytes = model.experts.front().bytes() * model.config.moe.value().experts;
+  return options.has_files && options.free_host_bytes >= layer_bytes;
 }
 
 MemoryPlan plan_offload(const Planner& planner, size_t free_host_bytes) {
@@ -74,11 +81,15 @@ MemoryPlan plan_memory(const Model& model, const Backend& backend, const PlanOpt
             "--draft must be from 0 to {}, not {}", kMaxDrafts, *options.drafts);
   }
 
-  const Planner resident = with_best_drafts(model, backend, options, false);
+  const Planner resident = with_best_drafts(model, backend, options, ExpertHome::kDevice);
   const bool can_offload = !backend.is_host() && !model.experts.empty();
   if (!can_offload || resident.fits_comfortably()) return resident.plan();
-  const Planner offloaded = with_best_drafts(model, backend, options, true);
-  if (!offloaded.fits_comfortably() && resident.fits_at_all()) return resident.plan();
+  const Planner offloaded = with_best_drafts(model, backend, options, ExpertHome::kPinned);
+  if (!offloaded.fits_comfortably()) {
+    if (resident.fits_at_all()) return resident.plan();
+    const Planner mapped = with_best_drafts(model, backend, options, ExpertHome::kMapped);
+    if (can_map_experts(model, options) && mapped.fits_comfortably()) return mapped.plan();
+  }
   const MemoryPlan plan = plan_offload(offloaded, options.free_host_bytes);
   // A smaller chunk may have made room for every expert.
   if (plan.capacity.cached_experts == model.config.moe.value().experts) return resident.plan();

@@ -34,6 +34,7 @@ struct PlanOptions {
   std::optional<size_t> memory_limit;  ///< on the device
   NgramPlacement ngram_table = NgramPlacement::kAuto;
   size_t free_host_bytes = 0;
+  bool has_files = false;  ///< in which experts can stay if the host cannot pin them
   KvOptions kv;
 };
 
@@ -54,7 +55,7 @@ struct MemoryPlan {
   size_t workspace = 0;      ///< memory within ops
   size_t reserve = 0;        ///< left to the driver and the back end
   size_t ngram_table = 0;    ///< on the host, and not part of total()
-  size_t offloaded = 0;      ///< experts in pinned memory, nor part of total()
+  size_t offloaded = 0;      ///< experts that are pinned or mapped, nor part of total()
   size_t available = 0;      ///< on the device
   size_t largest_piece = 0;  ///< of cache, state, scratch and workspace, as they are allocated
 

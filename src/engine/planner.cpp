@@ -41,11 +41,11 @@ bool shrinks_to_q4_0(const Model& model) {
 }  // namespace
 
 Planner::Planner(const Model& model, const Backend& backend, const PlanOptions& options, int drafts,
-                 bool offloads)
+                 ExpertHome home)
     : model_(model),
       backend_(backend),
       options_(options),
-      offloads_(offloads),
+      home_(home),
       free_(backend.free_bytes()) {
   base_.capacity = {.numerics = backend.numerics(options.precision),
                     .slots = options.slots,
@@ -56,7 +56,7 @@ Planner::Planner(const Model& model, const Backend& backend, const PlanOptions& 
   base_.weights = model.sizes.device_bytes - (drafts > 0 ? 0 : model.sizes.draft_head_bytes);
   base_.reserve = backend.is_host() ? 0 : kDeviceReserve;
   base_.ngram_table = model.sizes.ngram_table_bytes;
-  if (offloads) offload_experts();
+  if (offloads()) offload_experts();
   base_.pin_ngram_table = pins_ngram_table();
   if (backend.is_host() && base_.pin_ngram_table) free_ -= std::min(free_, base_.ngram_table);
   base_.available = std::min(free_, options.memory_limit.value_or(free_));
@@ -66,9 +66,10 @@ Planner::Planner(const Model& model, const Backend& backend, const PlanOptions& 
 void Planner::offload_experts() {
   const size_t table = options_.ngram_table == NgramPlacement::kPinned ? base_.ngram_table : 0;
   const size_t layers = model_.layers.size() + (base_.capacity.draft_head ? 1 : 0);
+  const bool maps = base_.capacity.maps_experts = home_ == ExpertHome::kMapped;
   for (const LayerExperts& layer : std::span(model_.experts).first(layers)) {
     const size_t bytes = layer.bytes() * model_.config.moe.value().experts;
-    if (table + base_.offloaded + bytes > pinnable(options_.free_host_bytes)) break;
+    if (!maps && table + base_.offloaded + bytes > pinnable(options_.free_host_bytes)) break;
     base_.offloaded += bytes;
     ++base_.capacity.offloaded_layers;
   }
@@ -117,7 +118,7 @@ int Planner::longest() const {
   const int context = longest_context(model_.config, options_);
   if (options_.context) return context;
   int limit = static_cast<int>(most_pages()) * kPageTokens;
-  if (offloads_ && !options_.cache_tokens) {
+  if (offloads() && !options_.cache_tokens) {
     const size_t pages = room() / kPagesShare / std::max<size_t>(total_bytes(one_page()), 1);
     const size_t tokens =
         std::max<size_t>(std::bit_floor(pages) * kPageTokens, kComfortableContext);
@@ -135,11 +136,14 @@ int Planner::wanted_chunk() const {
   if (options_.chunk) return *options_.chunk;
   const auto is_too_large = [&](int chunk) {
     const MemoryPlan plan = measure(longest(), chunk);
-    const bool crowds_experts = offloads_ && chunk > kDeviceChunk / 4 &&
-                                plan.scratch + plan.workspace > room() / kStepShare;
+    // Where few experts are cold, a short chunk already hides their copies.
+    const size_t cold =
+        plan.offloaded - std::min(plan.offloaded, room() - std::min(room(), plan.cache));
+    const bool crowds_experts = offloads() && chunk > kDeviceChunk / 4 &&
+                                plan.scratch + plan.workspace > std::min(room(), cold) / kStepShare;
     return crowds_experts || !can_allocate(plan);
   };
-  int chunk = offloads_ ? kOffloadChunk : (backend_.is_host() ? kHostChunk : kDeviceChunk);
+  int chunk = offloads() ? kOffloadChunk : (backend_.is_host() ? kHostChunk : kDeviceChunk);
   while (chunk > kChunkTokens && is_too_large(chunk)) chunk /= 2;
   return chunk;
 }
@@ -198,13 +202,13 @@ MemoryPlan Planner::shrink_to_fit() const {
 MemoryPlan Planner::with_more_pages(const MemoryPlan& plan) const {
   if (options_.cache_tokens || options_.slots == 1) return plan;
   size_t spare = (plan.available - plan.total()) / (backend_.is_host() ? 2 : 1);
-  if (offloads_) spare = std::min(spare, std::max(room() / kPagesShare, plan.cache) - plan.cache);
+  if (offloads()) spare = std::min(spare, std::max(room() / kPagesShare, plan.cache) - plan.cache);
   const size_t pages = plan.capacity.pages;
   const size_t page_bytes = std::max<size_t>(ceil_div(plan.cache, pages), 1);
   const size_t wanted = std::min(pages * options_.slots, most_pages());
   PlanOptions grown = options_;
   grown.cache_tokens = static_cast<int>(std::min(wanted, pages + spare / page_bytes)) * kPageTokens;
-  const MemoryPlan larger = Planner(model_, backend_, grown, plan.capacity.drafts, offloads_)
+  const MemoryPlan larger = Planner(model_, backend_, grown, plan.capacity.drafts, home_)
                                 .measure(plan.capacity.context, plan.capacity.chunk);
   return fits(larger) ? larger : plan;
 }
@@ -212,7 +216,7 @@ MemoryPlan Planner::with_more_pages(const MemoryPlan& plan) const {
 MemoryPlan Planner::with_expert_cache(MemoryPlan plan) const {
   Capacity& capacity = plan.capacity;
   if (capacity.offloaded_layers == 0) return plan;
-  const size_t spare = plan.available - plan.total();
+  const size_t spare = plan.available - plan.total() + plan.expert_cache;
   capacity.cached_experts = model_.config.moe.value().experts;
   while (ExpertCache::bytes(model_, capacity) > spare) --capacity.cached_experts;
   measure_memory(plan, model_, backend_);
@@ -222,7 +226,7 @@ MemoryPlan Planner::with_expert_cache(MemoryPlan plan) const {
 std::optional<size_t> Planner::host_bytes_needed() const {
   PlanOptions options = options_;
   options.free_host_bytes = SIZE_MAX;
-  const Planner ample(model_, backend_, options, base_.capacity.drafts, true);
+  const Planner ample(model_, backend_, options, base_.capacity.drafts, ExpertHome::kPinned);
   const MemoryPlan plan = ample.measure(ample.shortest(), ample.smallest_good_chunk());
   if (!fits(plan)) return std::nullopt;
 
@@ -276,7 +280,7 @@ std::string Planner::remedy(const MemoryPlan& plan) const {
   const size_t largest = std::max({length, step, slots});
 
   const std::string raise = plan.total() <= free_ ? "raise --gpu-memory, or " : "";
-  if (plan.capacity.drafts > 0 && Planner(model_, backend_, options_, 0, offloads_).fits_at_all()) {
+  if (plan.capacity.drafts > 0 && Planner(model_, backend_, options_, 0, home_).fits_at_all()) {
     return raise + "lower --draft";
   }
   if (length + step + slots < shortfall) {
@@ -296,7 +300,7 @@ std::string Planner::smaller_cache() const {
   for (const KvType type : {KvType::kQ8, KvType::kK4V4, KvType::kK3V2}) {
     options.kv.type = type;
     if (bits_per_element(type, dim) < bits_per_element(options_.kv.type, dim) &&
-        Planner(model_, backend_, options, base_.capacity.drafts, offloads_).fits_at_all()) {
+        Planner(model_, backend_, options, base_.capacity.drafts, home_).fits_at_all()) {
       return fmt::format("; it would fit with --kv {}", name_of(type));
     }
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -9,12 +10,18 @@
 
 namespace godwit {
 
+/// Where routed experts live.
+enum class ExpertHome : uint8_t {
+  kDevice,
+  kPinned,  ///< for as many layers as the host has room for, which may be none
+  kMapped,  ///< in their files
+};
+
 /// Fits a plan's defaults to the device, once its drafts and the home of its experts are chosen.
 class Planner {
  public:
-  /// One that `offloads` does so for as many layers as the host has room for, which may be none.
   Planner(const Model& model, const Backend& backend, const PlanOptions& options, int drafts,
-          bool offloads = false);
+          ExpertHome home = ExpertHome::kDevice);
 
   bool fits_everything() const { return fits(longest(), wanted_chunk()); }
   /// With a default context that leaves room for most uses.
@@ -27,6 +34,7 @@ class Planner {
   std::optional<size_t> host_bytes_needed() const;
 
  private:
+  bool offloads() const { return home_ != ExpertHome::kDevice; }
   void offload_experts();
   bool pins_ngram_table() const;
   /// What the weights leave of the device.
@@ -56,7 +64,7 @@ class Planner {
   const Model& model_;
   const Backend& backend_;
   const PlanOptions& options_;
-  bool offloads_;
+  ExpertHome home_;
   size_t free_;
   MemoryPlan base_;
 };

@@ -63,9 +63,11 @@ struct Capacity {
   bool adapts_drafts = false;  ///< draft fewer, or none, when that is faster
   bool draft_head = false;
   KvOptions kv;
-  int offloaded_layers = 0;  ///< see LoadOptions
-  int cached_experts = 0;    ///< on the device, for each of those layers on average
+  int offloaded_layers = 0;   ///< see LoadOptions
+  bool maps_experts = false;  ///< see LoadOptions
+  int cached_experts = 0;     ///< on the device, for each of those layers on average
 
+  bool has_expert_cache() const { return cached_experts > 0 || maps_experts; }
   StateShape state_shape() const { return {slots, pages, numerics.cache, drafts, draft_head, kv}; }
   StepShape largest_step(Phase phase) const;
   /// The largest step of every phase and pass.

@@ -28,7 +28,7 @@ StepRunner::StepRunner(Backend& backend, const Model& model, const MemoryPlan& p
       workspace_(backend.allocate(std::max(plan.workspace, Arena::kAlignment))),
       memory_(model, plan.capacity, lasting_),
       host_inputs_(memory_.input_bytes()) {
-  if (plan.capacity.cached_experts > 0) {
+  if (plan.capacity.has_expert_cache()) {
     offload_ = std::make_unique<Offload>(backend, model, plan.capacity, memory_.routed());
   }
   for (size_t layer = 0; layer < codec_tables.size(); ++layer) {
@@ -76,7 +76,8 @@ StepProgram StepRunner::record_step(const StepShape& shape) const {
 }
 
 std::unique_ptr<Executable> StepRunner::compile(std::span<const Op> ops) const {
-  return backend_.compile(ops, workspace_.get());
+  return offload_ ? offload_->compile(ops, workspace_.get())
+                  : backend_.compile(ops, workspace_.get());
 }
 
 StepRunner::CompiledStep& StepRunner::compiled(const StepShape& shape) {

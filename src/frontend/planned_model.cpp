@@ -64,6 +64,7 @@ PlannedModel::PlannedModel(const ModelOptions& options, Reporter reporter)
 
 MemoryPlan PlannedModel::plan(PlanOptions options) const {
   options.free_host_bytes = free_host_bytes();
+  options.has_files = !random_;
   MemoryPlan plan;
   try {
     plan = plan_memory(outline_, *backend_, options);
@@ -77,6 +78,12 @@ MemoryPlan PlannedModel::plan(PlanOptions options) const {
           "{}: with its random n-gram table the model needs {} of host memory, and {} is free",
           path_.string(), format_bytes(host_bytes), format_bytes(options.free_host_bytes));
 
+  if (plan.capacity.maps_experts) {
+    reporter_.warn(
+        fmt::format("{} of free host memory is too little to pin {} of experts, so they stay on "
+                    "disk, which is much slower",
+                    format_bytes(options.free_host_bytes), format_bytes(plan.offloaded)));
+  }
   if (plan.capacity.context > config().trained_context) {
     reporter_.warn(fmt::format(
         "a context of {} is past the {} tokens that the model was trained for{}",
@@ -90,6 +97,7 @@ Model PlannedModel::load(const MemoryPlan& plan) const {
   options.pin_ngram_table = plan.pin_ngram_table;
   options.draft_head = plan.capacity.draft_head;
   options.offloaded_layers = plan.capacity.offloaded_layers;
+  options.maps_experts = plan.capacity.maps_experts;
   return load_model(*checkpoint_, *backend_, options, reporter_.follow(Reporter::Task::kLoading));
 }
 

@@ -15,24 +15,20 @@ using Role = WeightLoader::Role;
 
 constexpr int64_t kBatchBytes = int64_t{64} << 20;
 
-WeightType loaded_type(const MatrixShape& stored, Role role, std::optional<WeightType> wanted,
-                       const Backend& backend) {
-  if (!wanted || role == Role::kExact) return stored.type;
-  const WeightType type = role == Role::kSensitive ? WeightType::kQ8_0 : *wanted;
-  const bool helps =
-      stored_bytes(type, stored.cols) < stored.row_bytes() || !backend.decodes(stored);
-  return helps && stored.cols % block_weights(type) == 0 ? type : stored.type;
-}
-
-void require_decoder(const Backend& backend, const StoredMatrix& matrix, bool can_quantize) {
-  if (backend.decodes(matrix)) return;
-  const bool is_padded = backend.decodes({matrix.type, 1, block_weights(matrix.type)});
-  fail("{}: {} has no kernels for {}{}; use --device cpu{}", matrix.origin, backend.name(),
-       is_padded ? "padded rows of " : "", type_name(matrix.type),
-       can_quantize ? ", or --quantize q8_0 or q4_0" : "");
+MatrixShape loaded_shape(const MatrixShape& stored, Role role, std::optional<WeightType> wanted) {
+  if (!wanted || role == Role::kExact) return stored;
+  const MatrixShape shape{role == Role::kSensitive ? WeightType::kQ8_0 : *wanted, stored.rows,
+                          stored.cols};
+  const bool helps = shape.row_bytes() < stored.row_bytes();
+  return helps && shape.cols % block_weights(shape.type) == 0 ? shape : stored;
 }
 
 }  // namespace
+
+StoredMatrix ready_to_pack(const StoredMatrix& stored, WeightType type, ThreadPool& pool) {
+  const StoredMatrix matrix = stored.assembled(pool);
+  return type == matrix.type ? matrix : quantize(matrix, type, pool);
+}
 
 WeightLoader::WeightLoader(const Checkpoint& checkpoint, const Backend& backend,
                            const LoadOptions& options, WeightMemory& memory)
@@ -85,9 +81,7 @@ void WeightLoader::send_home(Backend& backend, ThreadPool& pool) {
 }
 
 Weight WeightLoader::place(const StoredMatrix& stored, Role role, bool is_offloaded) {
-  const MatrixShape shape{loaded_type(stored, role, options_.quantize, backend_), stored.rows,
-                          stored.cols};
-  if (shape.type == stored.type) require_decoder(backend_, stored, role != Role::kExact);
+  const MatrixShape shape = loaded_shape(stored, role, options_.quantize);
   const size_t bytes = backend_.packed_bytes(shape);
   require(bytes <= backend_.largest_allocation(),
           "{}: it takes {}, and {} allocates at most {} at once{}", stored.origin,
@@ -99,9 +93,7 @@ Weight WeightLoader::place(const StoredMatrix& stored, Role role, bool is_offloa
     if (const auto recipe = checkpoint_.recipe(stored)) {
       return backend.pack_random(shape, *recipe, to);
     }
-    StoredMatrix matrix = stored.assembled(pool);
-    if (shape.type != matrix.type) matrix = quantize(matrix, shape.type, pool);
-    enqueue({std::move(matrix), to}, backend, pool);
+    enqueue({ready_to_pack(stored, shape.type, pool), to}, backend, pool);
   };
   tasks_.push_back({bytes, load});
   return {shape, address};
@@ -134,9 +126,16 @@ ExpertWeights WeightLoader::expert_stack(const std::string& name, int64_t rows, 
   Weight expert;
   std::vector<const void*> addresses;
   for (const StoredMatrix& stored : checkpoint_.experts(name, moe.experts, rows, cols)) {
-    expert = place(stored, Role::kBulk, is_offloaded);
+    if (is_offloaded && options_.maps_experts) {
+      require(!checkpoint_.recipe(stored), "random experts have no file to stay in");
+      expert = {loaded_shape(stored, Role::kBulk, options_.quantize)};
+      stack.mapped.push_back(stored);
+      mapped_bytes_ += round_up(backend_.packed_bytes(expert), Arena::kAlignment);
+    } else {
+      expert = place(stored, Role::kBulk, is_offloaded);
+      if (is_offloaded) stack.pinned.push_back(static_cast<const std::byte*>(expert.data));
+    }
     addresses.push_back(expert.data);
-    if (is_offloaded) stack.pinned.push_back(static_cast<const std::byte*>(expert.data));
   }
   sizes_.bytes_per_token += moe.experts_used * expert.bytes();
 
@@ -144,12 +143,13 @@ ExpertWeights WeightLoader::expert_stack(const std::string& name, int64_t rows, 
   const size_t bytes = addresses.size() * sizeof(void*);
   tasks_.push_back({bytes, [=](Backend& backend, ThreadPool& /*pool*/) mutable {
                       for (const void*& address : addresses) {
-                        if (is_offloaded) address = backend.address_of(address);
+                        if (is_offloaded && address) address = backend.address_of(address);
                       }
                       backend.upload(static_cast<void*>(table),
                                      static_cast<const void*>(addresses.data()), bytes);
                     }});
   stack.table = table;
+  stack.type = expert.type;
   stack.bytes = round_up(backend_.packed_bytes(expert), Arena::kAlignment);
   return {{expert.type, rows, cols}, moe.experts, table};
 }
@@ -162,7 +162,6 @@ const float* WeightLoader::values(const std::string& name, int64_t count) {
 NgramTable WeightLoader::ngram_table() {
   table_->mapped = checkpoint_.ngram_table();
   const StoredMatrix& first = table_->mapped.front();
-  require_decoder(backend_, first, /*can_quantize=*/false);
   MatrixShape whole{first.type, 0, first.cols};
   for (const StoredMatrix& shard : table_->mapped) {
     whole.rows += shard.rows;
@@ -215,7 +214,7 @@ void WeightLoader::copy_table(Backend& backend, ThreadPool& pool, const MatrixSh
 
 WeightSizes WeightLoader::sizes() const {
   WeightSizes sizes = sizes_;
-  sizes.device_bytes = memory_.device.used() + memory_.pinned.used();
+  sizes.device_bytes = memory_.device.used() + memory_.pinned.used() + mapped_bytes_;
   return sizes;
 }
 

@@ -84,6 +84,7 @@ class WeightLoader {
   LoadOptions options_;
   WeightMemory& memory_;
   WeightSizes sizes_;
+  size_t mapped_bytes_ = 0;  ///< what the experts that stay in their files would take
   std::vector<Task> tasks_;
   std::vector<Placement> waiting_;
   int64_t waiting_bytes_ = 0;

@@ -78,7 +78,9 @@ struct LayerExperts {
   struct Stack {
     const void* const* table = nullptr;    ///< see ExpertWeights
     size_t bytes = 0;                      ///< from one matrix to the next
+    WeightType type = WeightType::kF32;    ///< on the device
     std::vector<const std::byte*> pinned;  ///< by expert, if the layer is offloaded
+    std::vector<StoredMatrix> mapped;      ///< in place of `pinned`: see LoadOptions
   };
 
   std::array<Stack, kStacks> stacks;  ///< gate, up and down
@@ -112,8 +114,7 @@ struct Model {
 };
 
 struct LoadOptions {
-  /// Q8_0 or Q4_0, for the large matrices that are stored in more bits than that, or in a type that
-  /// the back end cannot read.
+  /// Q8_0 or Q4_0, for the large matrices that are stored in more bits than that.
   std::optional<WeightType> quantize;
   /// Replaces the file's YaRN factor.
   std::optional<double> yarn_factor;
@@ -124,8 +125,14 @@ struct LoadOptions {
   /// The routed experts of so many layers, from the first, go to pinned memory. Their tables lead
   /// there, so the model runs as it is, and faster with a cache.
   int offloaded_layers = 0;
+  /// Those experts stay in their files instead, unread. Their tables lead nowhere, so the model
+  /// runs only in an engine, which packs each one when it is chosen.
+  bool maps_experts = false;
   int threads = 0;
 };
+
+/// The matrix with its rows in one piece, and quantised to `type` if that is not its own.
+StoredMatrix ready_to_pack(const StoredMatrix& stored, WeightType type, ThreadPool& pool);
 
 /// Checks every tensor's name, shape and type without reading weights or allocating. The result
 /// has sizes, and addresses that are good only for measuring programs.

@@ -18,6 +18,7 @@ class Card final : public WatchedBackend {
  public:
   struct Traffic {
     int64_t near = 0, far = 0;  ///< experts that kernels found on the device, and on the host
+    int64_t copies_aside = 0;
     std::map<const void*, int> crossings;  ///< how often each pinned address was read or copied
   };
 
@@ -25,9 +26,7 @@ class Card final : public WatchedBackend {
 
   size_t device_bytes = 0, peak_device_bytes = 0, pinned_bytes = 0;
   Traffic traffic;
-  int copies_before_failure = -1;  ///< calls of copy_all; if negative, none fails
-
-  bool decodes(const MatrixShape& /*shape*/) const override { return true; }
+  int copies_before_failure = -1;  ///< calls that copy; if negative, none fails
 
   Buffer allocate(size_t bytes) override {
     const Buffer memory = WatchedBackend::allocate(bytes);
@@ -67,19 +66,22 @@ class Card final : public WatchedBackend {
   }
 
   void copy_all(std::span<const Transfer> transfers) override {
-    std::map<std::byte*, size_t> written;
-    for (const auto& [to, from, bytes] : transfers) {
-      EXPECT_TRUE(holder(on_device_, to, bytes) || holder(pinned_, to, bytes));
-      EXPECT_TRUE(holder(on_device_, from, bytes) || holder(pinned_, from, bytes));
-      EXPECT_TRUE(written.emplace(static_cast<std::byte*>(to), bytes).second);
-      std::memset(to, kPoison, bytes);
-      if (holder(pinned_, from)) ++traffic.crossings[address_of(from)];
-    }
-    for (const std::byte* end = nullptr; const auto& [start, bytes] : written) {
-      EXPECT_GE(start, std::exchange(end, start + bytes)) << "copies overlap";
-    }
-    require(copies_before_failure-- != 0, "the copy failed");
+    if (transfers.empty()) return;
+    begin_copies(transfers);
     WatchedBackend::copy_all(transfers);
+  }
+
+  /// These end as late as they may, and must not touch what kernels beside them have read.
+  void copy_aside(std::span<const Transfer> transfers) override {
+    for (const Transfer& transfer : transfers) EXPECT_FALSE(read_since_join_.contains(transfer.to));
+    traffic.copies_aside += std::ssize(transfers);
+    begin_copies(transfers);
+    aside_.insert(aside_.end(), transfers.begin(), transfers.end());
+  }
+
+  void join_copies() override {
+    WatchedBackend::copy_all(std::exchange(aside_, {}));
+    read_since_join_.clear();
   }
 
   std::unique_ptr<Executable> compile(std::span<const Op> ops, void* workspace) override {
@@ -117,11 +119,27 @@ class Card final : public WatchedBackend {
     return start + bytes <= block->first + block->second ? block->second : 0;
   }
 
+  void begin_copies(std::span<const Transfer> transfers) {
+    std::map<std::byte*, size_t> written;
+    for (const auto& [to, from, bytes] : transfers) {
+      EXPECT_TRUE(holder(on_device_, to, bytes) || holder(pinned_, to, bytes));
+      EXPECT_TRUE(holder(on_device_, from, bytes) || holder(pinned_, from, bytes));
+      EXPECT_TRUE(written.emplace(static_cast<std::byte*>(to), bytes).second);
+      std::memset(to, kPoison, bytes);
+      if (holder(pinned_, from)) ++traffic.crossings[address_of(from)];
+    }
+    for (const std::byte* end = nullptr; const auto& [start, bytes] : written) {
+      EXPECT_GE(start, std::exchange(end, start + bytes)) << "copies overlap";
+    }
+    require(copies_before_failure-- != 0, "the copy failed");
+  }
+
   void follow(const Experts& op) {
     const int32_t* ids = op.ids.row<int32_t>(0);
     for (const int32_t id : std::set(ids, ids + op.ids.rows * op.ids.cols)) {
       ++(holder(on_device_, op.routed.gate.table[id]) ? traffic.near : traffic.far);
       for (const ExpertWeights& stack : {op.routed.gate, op.routed.up, op.routed.down}) {
+        read_since_join_.insert(stack.table[id]);
         if (holder(on_device_, stack.table[id], packed_bytes(stack))) continue;
         EXPECT_TRUE(holder(seen_by_kernels_, stack.table[id], packed_bytes(stack)));
         ++traffic.crossings[stack.table[id]];
@@ -130,6 +148,8 @@ class Card final : public WatchedBackend {
   }
 
   Blocks on_device_, pinned_, seen_by_kernels_;
+  std::vector<Transfer> aside_;
+  std::set<const void*> read_since_join_;
 };
 
 }  // namespace godwit

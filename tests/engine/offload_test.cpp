@@ -22,24 +22,60 @@ std::unique_ptr<Checkpoint> mixed_checkpoint() {
   return make_random_checkpoint(offload_config(), "ud-q4_k_xl");
 }
 
+/// A random checkpoint whose experts have bytes behind them, as a file's do.
+class StoredExperts final : public Checkpoint {
+ public:
+  const ModelConfig& config() const override { return random_->config(); }
+  StoredMatrix matrix(const std::string& name, int64_t rows, int64_t cols) const override {
+    return random_->matrix(name, rows, cols);
+  }
+  std::vector<StoredMatrix> experts(const std::string& name, int count, int64_t rows,
+                                    int64_t cols) const override {
+    ThreadPool pool(1);
+    std::vector<StoredMatrix> matrices = random_->experts(name, count, rows, cols);
+    for (StoredMatrix& matrix : matrices) {
+      matrix = random_matrix(matrix, random_->recipe(matrix).value(), pool);
+    }
+    return matrices;
+  }
+  std::vector<float> values(const std::string& name, int64_t count) const override {
+    return random_->values(name, count);
+  }
+  std::vector<StoredMatrix> ngram_table() const override { return random_->ngram_table(); }
+  std::optional<RandomWeights> recipe(const StoredMatrix& matrix) const override {
+    return matrix.data ? std::nullopt : random_->recipe(matrix);
+  }
+
+ private:
+  std::unique_ptr<Checkpoint> random_ = mixed_checkpoint();
+};
+
+constexpr bool kMapped = true;
+
 struct Setting {
   int offloaded_layers = 0, cached_experts = 0;
+  bool maps_experts = false;
+  std::optional<WeightType> quantize;
 };
 
 /// A model and an engine with a cache of a given size, whatever the device has room for.
 struct Rig {
   Rig(Backend& backend, const Checkpoint& checkpoint, Setting setting, PlanOptions options = {})
-      : model(load_model(
-            checkpoint, backend,
-            {.draft_head = true, .offloaded_layers = setting.offloaded_layers, .threads = 1})),
+      : model(load_model(checkpoint, backend,
+                         {.quantize = setting.quantize,
+                          .draft_head = true,
+                          .offloaded_layers = setting.offloaded_layers,
+                          .maps_experts = setting.maps_experts,
+                          .threads = 1})),
         engine(backend, model, make_plan(backend, setting, options), "the-model") {}
 
   MemoryPlan make_plan(const Backend& backend, Setting setting, PlanOptions options) const {
-    options.context = 256;
-    options.chunk = 64;
+    options.context = options.context.value_or(256);
+    options.chunk = options.chunk.value_or(64);
     options.drafts = options.drafts.value_or(2);
     MemoryPlan plan = plan_memory(model, backend, options);
     plan.capacity.offloaded_layers = setting.offloaded_layers;
+    plan.capacity.maps_experts = setting.maps_experts;
     plan.capacity.cached_experts = setting.cached_experts;
     measure_memory(plan, model, backend);
     return plan;
@@ -68,14 +104,15 @@ std::vector<Reply> serve(Engine& engine, int max_tokens) {
 
 /// Returns the bytes that moved into the caches.
 size_t expect_resident_replies(Backend& backend, const Checkpoint& checkpoint,
-                               const std::vector<Setting>& settings, int max_tokens) {
-  Rig resident(backend, checkpoint, {}, {.slots = 2});
+                               const std::vector<Setting>& settings, int max_tokens,
+                               const PlanOptions& options = {.slots = 2}) {
+  Rig resident(backend, checkpoint, {.quantize = settings.front().quantize}, options);
   const std::vector<Reply> expected = serve(resident.engine, max_tokens);
   size_t moved = 0;
   for (const Setting& setting : settings) {
     SCOPED_TRACE(
         fmt::format("{} layers, {} cached", setting.offloaded_layers, setting.cached_experts));
-    Rig rig(backend, checkpoint, setting, {.slots = 2});
+    Rig rig(backend, checkpoint, setting, options);
     for (size_t i = 0; const Reply& reply : serve(rig.engine, max_tokens)) {
       EXPECT_SAME_REPLY(reply, expected[i++]);
     }
@@ -91,13 +128,76 @@ TEST(Offload, ACacheOfAnySizeGivesTheResidentModelsReplies) {
   EXPECT_EQ(card.device_bytes + card.pinned_bytes, 0);
 }
 
-TEST(Offload, SoDoesItForATrainedModel) {
-  const std::filesystem::path path = GODWIT_SHARED "/models/tiny-flash-next";
-  if (!std::filesystem::exists(path)) GTEST_SKIP() << path << " is absent";
-  std::vector<Setting> settings;
+constexpr const char* kTrained = GODWIT_SHARED "/models/tiny-flash-next";
+
+std::vector<Setting> every_cache() {
+  std::vector<Setting> settings = {{5, 0, kMapped}, {5, 3, kMapped}};
   for (int cached = 0; cached <= 8; ++cached) settings.push_back({5, cached});
+  return settings;
+}
+
+TEST(Offload, SoDoesItForATrainedModel) {
+  if (!std::filesystem::exists(kTrained)) GTEST_SKIP() << kTrained << " is absent";
   Card card;
-  EXPECT_GT(expect_resident_replies(card, *open_checkpoint(path), settings, 20), 0);
+  EXPECT_GT(expect_resident_replies(card, *open_checkpoint(kTrained), every_cache(), 20), 0);
+}
+
+TEST(Offload, SoDoMappedExperts) {
+  Card card;
+  const StoredExperts checkpoint;
+  const std::vector<Setting> settings = {{4, 0, kMapped}, {4, 5, kMapped}, {4, 16, kMapped}};
+  EXPECT_GT(expect_resident_replies(card, checkpoint, settings, 30), 0);
+  // They are quantised on their way, and there for the step that fits a cache's codec.
+  expect_resident_replies(card, checkpoint, {{4, 2, kMapped, WeightType::kQ4_0}}, 4,
+                          {.slots = 2, .kv = {.type = KvType::kK4V4}});
+  EXPECT_ERROR(Rig(card, *mixed_checkpoint(), settings.front()), "no file to stay in");
+}
+
+/// To two prompts, each of which begins with a chunk that is long enough to stream.
+std::vector<Reply> long_replies(Rig& rig) {
+  RandomTokens deck(500);
+  Batcher batcher(rig.engine, {});
+  const auto next = [&] {
+    return reply_to(
+        batcher, {.prompt = deck.take(400), .sampler = kSampler, .max_tokens = 6, .logprobs = 2});
+  };
+  return {next(), next()};
+}
+
+constexpr PlanOptions kLongChunks{.context = 448, .chunk = 384};
+
+void expect_resident_long_replies(Backend& backend, const std::vector<Setting>& settings) {
+  const auto checkpoint = mixed_checkpoint();
+  Rig resident(backend, *checkpoint, {}, kLongChunks);
+  const std::vector<Reply> expected = long_replies(resident);
+  for (const Setting& setting : settings) {
+    SCOPED_TRACE(setting.cached_experts);
+    Rig rig(backend, *checkpoint, setting, kLongChunks);
+    for (size_t i = 0; const Reply& reply : long_replies(rig))
+      EXPECT_SAME_REPLY(reply, expected[i++]);
+  }
+}
+
+TEST(Offload, ALongChunkStreamsIfTwoLayersFit) {
+  Card card;
+  expect_resident_long_replies(card, {{4, 5}});
+  EXPECT_EQ(card.traffic.copies_aside, 0);
+  expect_resident_long_replies(card, {{4, 11}, {4, 15}});
+  EXPECT_GT(card.traffic.copies_aside, 0);
+}
+
+TEST(Offload, AFailedStreamSpoilsNoLaterReply) {
+  Card card;
+  const auto checkpoint = mixed_checkpoint();
+  Rig resident(card, *checkpoint, {}, kLongChunks);
+  Rig rig(card, *checkpoint, {4, 11}, kLongChunks);
+  card.copies_before_failure = 1;
+  EXPECT_ERROR(prefill(rig.engine, {0, RandomTokens(512).take(384)}), "the copy failed");
+  EXPECT_GT(card.traffic.copies_aside, 0);
+  rig.engine.rewind(0, 0);
+  const std::vector<Reply> expected = long_replies(resident);
+  for (size_t i = 0; const Reply& reply : long_replies(rig))
+    EXPECT_SAME_REPLY(reply, expected[i++]);
 }
 
 TEST(Offload, ItsMemoryComesInPiecesToo) {
@@ -140,6 +240,21 @@ INSTANTIATE_TEST_SUITE_P(On, OffloadOnDevice,
 TEST_P(OffloadOnDevice, GivesTheResidentModelsReplies) {
   const auto checkpoint = make_random_checkpoint(offload_config(), "q8_0");
   EXPECT_GT(expect_resident_replies(*backend_, *checkpoint, {{4, 0}, {4, 5}}, 12), 0);
+}
+
+TEST_P(OffloadOnDevice, SoDoMappedExperts) {
+  expect_resident_replies(*backend_, StoredExperts(), {{4, 5, kMapped}}, 6);
+}
+
+TEST_P(OffloadOnDevice, SoDoesALongChunk) {
+  if (GetParam() == DeviceKind::kVulkan) GTEST_SKIP() << "its copies aside are plain ones";
+  expect_resident_long_replies(*backend_, {{4, 11}, {4, 15}});
+}
+
+TEST_P(OffloadOnDevice, SoDoesATrainedModel) {
+  if (GetParam() == DeviceKind::kVulkan) GTEST_SKIP() << "too slow where it is emulated";
+  if (!std::filesystem::exists(kTrained)) GTEST_SKIP() << kTrained << " is absent";
+  EXPECT_GT(expect_resident_replies(*backend_, *open_checkpoint(kTrained), every_cache(), 20), 0);
 }
 
 TEST(Offload, CountsWhatKernelsFindAndLearnsASkew) {
@@ -259,6 +374,32 @@ TEST_F(OffloadPlan, KeepsLayersOnTheDeviceWhenTheHostIsShortAndThenRefuses) {
   EXPECT_EQ(plan.capacity.cached_experts, 15);
   EXPECT_FALSE(plan.pin_ngram_table);
   EXPECT_ERROR(short_by(shortfall, needed - 8), "given " + format_bytes(needed) + " of free host");
+}
+
+TEST_F(OffloadPlan, LeavesExpertsInTheirFilesWhenNothingElseFits) {
+  const StoredExperts checkpoint;
+  const Model outline = outline_model(checkpoint, card_, {.draft_head = true});
+  const size_t all_experts = 16 * outline.bytes_per_expert(4);
+  PlanOptions options{.context = 128, .chunk = 64, .drafts = 2, .has_files = true};
+  options.memory_limit = plan_memory(outline, card_, options).total() - all_experts / 2;
+  options.free_host_bytes = all_experts / 8;
+  EXPECT_ERROR(plan_memory(outline, card_, options), "of free host memory");
+  options.free_host_bytes = 2 * all_experts;
+  EXPECT_FALSE(plan_memory(outline, card_, options).capacity.maps_experts);
+
+  options.free_host_bytes = all_experts / 3;
+  const MemoryPlan plan = plan_memory(outline, card_, options);
+  ASSERT_TRUE(plan.capacity.maps_experts);
+  EXPECT_GT(plan.capacity.cached_experts, 0);
+  EXPECT_FALSE(plan.pin_ngram_table);
+  const Model model =
+      load_model(checkpoint, card_,
+                 {.draft_head = true, .offloaded_layers = 4, .maps_experts = true, .threads = 1});
+  EXPECT_EQ(card_.pinned_bytes, 0);
+  Engine engine(card_, model, plan, "the-model");
+  EXPECT_EQ(serve(engine, 4).back().error, "");
+  EXPECT_EQ(card_.peak_device_bytes, plan.total() - plan.reserve);
+  EXPECT_LE(plan.total(), plan.available);
 }
 
 TEST_F(OffloadPlan, OffloadsNothingIfTheCacheWouldHoldItAll) {

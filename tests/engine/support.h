@@ -91,6 +91,8 @@ class WatchedBackend : public Backend {
   }
 
   void copy_all(std::span<const Transfer> transfers) override { real_->copy_all(transfers); }
+  void copy_aside(std::span<const Transfer> transfers) override { real_->copy_aside(transfers); }
+  void join_copies() override { real_->join_copies(); }
 
   size_t packed_bytes(const MatrixShape& of) const override { return real_->packed_bytes(of); }
   void pack(const StoredMatrix& matrix, void* to) override { real_->pack(matrix, to); }

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from checkpoints import assert_exact, godwit_logits, reference, row_errors
 from gguf_export import Type, export
-from weight_types import CPU_ONLY_TYPES, CUDA_TYPES, dequantize, random_weights
+from weight_types import ALL_TYPES, COMMON_TYPES, dequantize, random_weights
 
 CONVERTED = [*checkpoints.ARCHITECTURES, *checkpoints.ROPE_SCALINGS]
 
@@ -89,10 +89,8 @@ def head_probe(out, head, kind, width):
     return out
 
 
-@pytest.mark.parametrize("kind", CUDA_TYPES + CPU_ONLY_TYPES, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", ALL_TYPES, ids=lambda kind: kind.name)
 def test_weights_decode_exactly_as_in_the_gguf_package(godwit, device, tmp_path, kind):
-    if device == "cuda" and kind not in CUDA_TYPES:
-        pytest.skip(f"CUDA has no kernels for {kind.name}")
     head = random_weights(kind, (256, 256), 1, seed=0)
     file = head_probe(tmp_path / "probe.gguf", head, kind, 256)
     decoded = f32_logits(godwit, file, list(range(256)), tmp_path, device).T
@@ -119,7 +117,7 @@ def test_quantize_rounds_as_the_gguf_package_does(godwit, device, tmp_path, kind
 @pytest.mark.parametrize("name", ["llama", "qwen4_exp"])
 def test_types_mixed_tensor_by_tensor(godwit, device, tmp_path, name, first):
     model = reference(godwit, name)
-    kinds, chosen = itertools.cycle(CUDA_TYPES[first:] + CUDA_TYPES[:first]), {}
+    kinds, chosen = itertools.cycle(COMMON_TYPES[first:] + COMMON_TYPES[:first]), {}
 
     def mixed(tensor, values):
         kind = next(k for k in kinds if values.shape[-1] % gguf.GGML_QUANT_SIZES[k][0] == 0)
@@ -133,7 +131,7 @@ def test_types_mixed_tensor_by_tensor(godwit, device, tmp_path, name, first):
         return gguf.dequantize(*chosen[tensor]), Type.F32
 
     file = export(model.folder, tmp_path / "mixed.gguf", mixed)
-    assert {kind for _, kind in chosen.values()} == set(CUDA_TYPES)
+    assert {kind for _, kind in chosen.values()} == set(COMMON_TYPES)
     twin = export(model.folder, tmp_path / "decoded.gguf", decoded)
     expected = f32_logits(godwit, twin, model.ids, tmp_path, "cpu")
     assert_exact(f32_logits(godwit, file, model.ids, tmp_path, device), expected)

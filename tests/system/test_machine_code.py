@@ -67,7 +67,7 @@ def test_nothing_overwrites_weights_that_wgmma_is_reading(godwit):
     if not objects:
         pytest.skip("this build has no CUDA objects")
     batches = list(wgmma_batches(disassemble(objects)))
-    assert len(batches) >= 22 * 9  # each width for each weight format
+    assert len(batches) >= 22 * 12  # each width for each common format, and for the rare ones
     # Where ptxas serialises multiplies, each has a wait of its own.
     assert {sum("HGMMA" in text for text in body) for body in batches} == {8}
     assert [text for body in batches for text in early_writes(body)] == []

@@ -169,7 +169,7 @@ def refusal(godwit, tmp_path):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_a_layout_gives_the_logits_of_its_expansion(godwit, tmp_path, name):
+def test_a_layout_gives_the_logits_of_its_expansion(godwit, device, tmp_path, name):
     layout = LAYOUTS[name]
     model, mixer = reference(godwit, layout.base), Mixer(layout)
     file = publish(model.folder, mixer, tmp_path)
@@ -179,7 +179,7 @@ def test_a_layout_gives_the_logits_of_its_expansion(godwit, tmp_path, name):
     assert {kind for _, kind in mixer.chosen.values()} >= {*layout.gate_and_up, *layout.down}
 
     def logits(path, *options):
-        return godwit_logits(godwit, path, model.ids, tmp_path, "--device", "cpu", *options)
+        return godwit_logits(godwit, path, model.ids, tmp_path, "--device", device, *options)
 
     expected = logits(twin, "--precision", "f32")
     assert_exact(logits(file, "--precision", "f32"), expected)
@@ -187,18 +187,6 @@ def test_a_layout_gives_the_logits_of_its_expansion(godwit, tmp_path, name):
         assert np.median(row_errors(logits(file, "--chunk", chunk), expected)) < 0.05
     if layout.head:
         assert_exact(*(draft_logits(godwit, path, model.ids, tmp_path) for path in (file, twin)))
-
-
-def test_cuda_refuses_a_type_by_name_unless_it_is_requantised(
-    godwit, model, device, refusal, tmp_path
-):
-    if device != "cuda":
-        pytest.skip("the CPU reads every type")
-    file = publish(model.folder, Mixer(LAYOUTS["UD-Q4_K_XL"]), tmp_path)
-    assert "no kernels for Q5_1" in refusal(file, "--device", "cuda")
-    options = [file, model.ids, tmp_path, "--precision", "f32", "--device"]
-    requantised = godwit_logits(godwit, *options, "cuda", "--quantize", "q8_0")
-    assert np.median(row_errors(requantised, godwit_logits(godwit, *options, "cpu"))) < 0.05
 
 
 def test_a_table_that_is_missing_or_another_models_is_refused(model, refusal, tmp_path):

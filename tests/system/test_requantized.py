@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from checkpoints import assert_exact, godwit_logits, reference
 from gguf_export import export, finish
-from weight_types import CPU_ONLY_TYPES, CUDA_TYPES, FLOATS, Q2_0, Type
+from weight_types import ALL_TYPES, FLOATS, Q2_0, Type
 
-QUANTIZED = [kind for kind in CUDA_TYPES + CPU_ONLY_TYPES if kind not in FLOATS]
+QUANTIZED = [kind for kind in ALL_TYPES if kind not in FLOATS]
 LARGE_MATRIX = re.compile(r"blk\.\d+\.(attn_(q|k|v|qkv|gate|output)|ssm_out|ffn_\w+_exps)\.weight")
 
 

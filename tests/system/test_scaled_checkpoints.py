@@ -89,7 +89,7 @@ def convert(folder, out, experts, dense, quantization):
     ids=["Flash-Next-FP8", "Flash-Next-NVFP4", "coarse-scales", "Next-FP8", "Next-NVFP4"],
 )
 def test_logits_equal_those_of_the_decoded_weights(
-    godwit, tmp_path, base, experts, dense, quantization
+    godwit, device, tmp_path, base, experts, dense, quantization
 ):
     model = reference(godwit, base)
     decoded = convert(model.folder, tmp_path / "small", experts, dense, quantization)
@@ -105,7 +105,7 @@ def test_logits_equal_those_of_the_decoded_weights(
 
     def logits(*options):
         return godwit_logits(
-            godwit, tmp_path / "small", model.ids, tmp_path, "--device", "cpu", *options
+            godwit, tmp_path / "small", model.ids, tmp_path, "--device", device, *options
         )
 
     assert_exact(logits("--precision", "f32"), expected)

@@ -18,8 +18,9 @@ Q2_0 = NewType.Q2_0
 gguf.GGML_QUANT_SIZES.setdefault(Q2_0, (64, 18))
 
 FLOATS = [Type.F32, Type.F16, Type.BF16]
-CUDA_TYPES = [*FLOATS, Type.Q8_0, Type.Q4_0, Type.IQ4_NL, Type.Q4_K, Type.Q5_K, Type.Q6_K]
-CPU_ONLY_TYPES = [
+COMMON_TYPES = [*FLOATS, Type.Q8_0, Type.Q4_0, Type.IQ4_NL, Type.Q4_K, Type.Q5_K, Type.Q6_K]
+ALL_TYPES = [
+    *COMMON_TYPES,
     *(Type.Q4_1, Type.Q5_0, Type.Q5_1, Q2_0, Type.Q2_K, Type.Q3_K, Type.IQ4_XS, Type.MXFP4),
     *(Type.IQ1_S, Type.IQ1_M, Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS, Type.IQ3_S),
 ]

@@ -38,6 +38,7 @@ godwit_library(cuda
   route.cu
   sample.cu
   schedule.cpp
+  side_queue.cpp
   standalone.cu
   tensor_map.cpp
   transfer.cu

@@ -6,6 +6,7 @@
 #include "backends/cuda/executable.h"
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/schedule.h"
+#include "backends/cuda/side_queue.h"
 #include "backends/cuda/transfer.h"
 #include "backends/cuda/weight_stage.h"
 #include "core/error.h"
@@ -105,6 +106,9 @@ class CudaBackend final : public Backend {
     wait();
   }
 
+  void copy_aside(std::span<const Transfer> transfers) override { aside_.copy(transfers); }
+  void join_copies() override { aside_.join(queue_.stream); }
+
   size_t packed_bytes(const MatrixShape& shape) const override { return cuda::packed_bytes(shape); }
 
   void pack(const StoredMatrix& matrix, void* to) override {
@@ -146,6 +150,7 @@ class CudaBackend final : public Backend {
   ThreadPool host_threads_;
   std::string name_;
   Queue queue_;
+  SideQueue aside_;
   std::unique_ptr<WeightStage> stage_;
   Buffer transfers_;
 };

@@ -21,6 +21,12 @@ using namespace ring;
 
 constexpr int kThreads = (kBands + 1) * kWarpgroup;
 
+template <class F>
+__device__ __forceinline__ void decode_slot(const std::byte* slot, int lane, TileSteps& steps) {
+  constexpr int kLast = Packed<F>::kSpanTiles - 1;  // a slot looks like a span's last tile
+  shrink_tile<F>(Packed<F>::load(slot - Packed<F>::tile_offset(kLast), kLast, lane), steps);
+}
+
 __device__ __forceinline__ void multiply_band(const Job& job, const Band& band, int tokens,
                                               int warp, Cursor& at, BandSums& sums) {
   const Member& member = job.members[uniform(band.member)];
@@ -37,15 +43,20 @@ __device__ __forceinline__ void multiply_band(const Job& job, const Band& band, 
 #pragma unroll 1
     for (int col = 0; col < job.x.cols; col += kTileCols, at.advance(job)) {
       at.full().wait(at.lap);
-      TileSteps a[2];
-      with_own_format(found, type, [&]<class F>(F) {
-        constexpr int kLast = Packed<F>::kSpanTiles - 1;  // a slot looks like a span's last tile
-#pragma unroll
+      TileSteps a[2] = {};
+      if constexpr (std::is_same_v<Found, Rare>) {
+        // One side at a time, or the registers would not do.
+#pragma unroll 1
         for (int side = 0; side < 2; ++side) {
-          const std::byte* span = at.data(job) + offsets[side] - Packed<F>::tile_offset(kLast);
-          shrink_tile<F>(Packed<F>::load(span, kLast, lane), a[side]);
+          for (int step = 0; step < 4; ++step) a[0][step] = a[1][step];
+          with_own_format(found, type, [&]<class F>(F) {
+            decode_slot<F>(at.data(job) + (side ? offsets[1] : offsets[0]), lane, a[1]);
+          });
         }
-      });
+      } else {
+        decode_slot<Found>(at.data(job) + offsets[0], lane, a[0]);
+        decode_slot<Found>(at.data(job) + offsets[1], lane, a[1]);
+      }
       wgmma::multiply_wide(sums, a, wgmma::describe(at.data(job)), steps, col > 0);
       if (lane == 0) at.empty().arrive();
     }

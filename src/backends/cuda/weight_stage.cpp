@@ -28,12 +28,6 @@ std::byte* packed_row(const MatrixShape& shape, void* packed, int64_t row) {
   return static_cast<std::byte*>(packed) + packed_bytes({shape.type, row, shape.cols});
 }
 
-std::shared_ptr<CUevent_st> make_event() {
-  cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
-  return {event, cudaEventDestroy};
-}
-
 }  // namespace
 
 struct WeightStage::Piece {

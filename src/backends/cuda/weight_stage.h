@@ -1,11 +1,11 @@
 #pragma once
 
 #include <array>
-#include <memory>
 #include <span>
 
 #include "backends/backend.h"
 #include "backends/cuda/launcher.h"
+#include "backends/cuda/side_queue.h"
 
 namespace godwit::cuda {
 
@@ -33,7 +33,7 @@ class WeightStage {
 
   struct Shuttle {
     Buffer pinned;
-    std::shared_ptr<CUevent_st> unloaded;
+    Event unloaded;
   };
 
   void send(std::span<const Piece> pieces, ThreadPool& pool);

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <numeric>
+#include <utility>
 
 #include "core/error.h"
 
@@ -12,14 +13,29 @@ namespace {
 
 constexpr int kStacks = LayerExperts::kStacks;
 
+/// They wait for the disk more than they compute.
+constexpr int kReaderThreads = 8;
+/// Bounds the host memory of mapped matrices that are assembled or quantised on their way.
+constexpr size_t kMatricesAtOnce = 96;
+
 size_t table_bytes(int layers, int experts) { return sizeof(void*) * layers * kStacks * experts; }
+
+size_t largest_expert(const Model& model, size_t layers) {
+  size_t bytes = 0;
+  for (const LayerExperts& layer : std::span(model.experts).first(layers)) {
+    bytes = std::max(bytes, layer.bytes());
+  }
+  return bytes;
+}
 
 }  // namespace
 
 size_t ExpertCache::bytes(const Model& model, const Capacity& capacity) {
-  if (capacity.cached_experts == 0) return 0;
-  return table_bytes(capacity.offloaded_layers, model.config.moe.value().experts) +
-         capacity.cached_experts * model.bytes_per_expert(capacity.offloaded_layers);
+  if (!capacity.has_expert_cache()) return 0;
+  const int layers = capacity.offloaded_layers;
+  const int experts = model.config.moe.value().experts;
+  return table_bytes(layers, experts) + capacity.cached_experts * model.bytes_per_expert(layers) +
+         (capacity.maps_experts ? experts * largest_expert(model, layers) : 0);
 }
 
 ExpertCache::ExpertCache(Backend& backend, const Model& model, const Capacity& capacity)
@@ -28,16 +44,18 @@ ExpertCache::ExpertCache(Backend& backend, const Model& model, const Capacity& c
       experts_(model.config.moe.value().experts),
       layers_(capacity.offloaded_layers),
       tables_(backend.allocate(table_bytes(layers(), experts_))),
-      host_tables_(backend.allocate_pinned(table_bytes(layers(), experts_))) {
-  require(!model.experts.at(layers() - 1).stacks.front().pinned.empty(),
-          "the plan offloads experts that the model has on the device");
+      host_tables_(backend.allocate_pinned(table_bytes(layers(), experts_))),
+      readers_(capacity.maps_experts ? std::make_unique<ThreadPool>(kReaderThreads) : nullptr) {
+  const LayerExperts::Stack& last = model.experts.at(layers() - 1).stacks.front();
+  require(is_mapped() ? !last.mapped.empty() : !last.pinned.empty(),
+          "the plan offloads experts that the model has elsewhere");
   form_pools(capacity.cached_experts);
   Pieces counter(backend.largest_allocation());
-  place_slots(counter, 0);
+  lay_out(counter);
   memory_ = counter.allocate(backend);
-  Pieces borrowed = memory_;
-  place_berths(borrowed, capacity.cached_experts);
-  place_slots(memory_, borrowed.used());
+  const Pieces untouched = memory_;
+  lay_out(memory_);
+  if (!is_mapped()) borrow_banks(untouched, capacity.cached_experts);
   mend();
 }
 
@@ -55,26 +73,29 @@ void ExpertCache::form_pools(int cached) {
   }
 }
 
-/// Twice the average layer's cold experts, since layers hold unequal shares of a pool.
-void ExpertCache::place_berths(Pieces& memory, int cached) {
-  size_t bytes = 0;
-  for (int layer = 0; layer < std::min<int>(layers(), model_.layers.size()); ++layer) {
-    bytes = std::max(bytes, model_.experts[layer].bytes());
-  }
-  const int wanted = std::min(experts_, 2 * (experts_ - cached));
-  while (std::ssize(berths_) < wanted && memory.has_room(bytes)) {
-    berths_.push_back(memory.take(bytes));
-  }
-}
-
-void ExpertCache::place_slots(Pieces& memory, size_t borrowed_bytes) {
+void ExpertCache::lay_out(Pieces& memory) {
   for (Pool& pool : pools_) {
     pool.slots.resize(pool.policy.occupants().size());
     for (Slot& slot : pool.slots) {
-      slot.address = memory.take(pool.expert_bytes);
-      slot.is_borrowed = memory.used() - pool.expert_bytes < borrowed_bytes;
+      slot = {.address = memory.take(pool.expert_bytes),
+              .offset = memory.used() - pool.expert_bytes};
     }
   }
+  if (!is_mapped()) return;
+  banks_[0].resize(experts_);
+  for (std::byte*& berth : banks_[0]) berth = memory.take(largest_expert(model_, layers()));
+}
+
+/// A bank takes twice the average layer's cold experts, since layers hold unequal shares of a pool.
+/// The first may be short of that, but the second is whole or empty.
+void ExpertCache::borrow_banks(Pieces memory, int cached) {
+  const size_t bytes = largest_expert(model_, std::min(layers_.size(), model_.layers.size()));
+  const int wanted = std::min(experts_, 2 * (experts_ - cached));
+  for (int index = 0; Bank& bank : banks_) {
+    while (std::ssize(bank) < wanted && memory.has_room(bytes)) bank.push_back(memory.take(bytes));
+    bank_ends_[index++] = memory.used();
+  }
+  if (std::ssize(banks_[1]) < wanted) banks_[1].clear();
 }
 
 int ExpertCache::layer_of(const SwiGlu<ExpertWeights>& experts) const {
@@ -100,6 +121,7 @@ void ExpertCache::note(int layer, std::span<const int32_t> ids) {
 
 void ExpertCache::end_step() {
   is_sound_ = false;
+  const size_t moved_before = traffic_.moved_bytes;
   for (Pool& pool : pools_) {
     for (const ExpertPolicy::Move& move : pool.policy.end_step()) {
       point_at(pool.layers[move.evicted / experts_], move.evicted % experts_, nullptr);
@@ -107,41 +129,60 @@ void ExpertCache::end_step() {
       traffic_.moved_bytes += pool.expert_bytes;
     }
   }
-  if (!transfers_.empty()) commit(0, layers());
+  if (traffic_.moved_bytes > moved_before) commit(0, layers());
   is_sound_ = true;
 }
 
 void ExpertCache::stage(int layer, std::span<const int32_t> ids) {
-  is_sound_ = false;
   std::vector<int> rows(experts_);
   for (const int32_t id : ids) ++rows.at(id);
-  std::vector<int> busiest_first(experts_);
-  std::iota(busiest_first.begin(), busiest_first.end(), 0);
+  std::vector<int> busiest_first;
+  for (int id = 0; id < experts_; ++id) {
+    if (rows[id] > 0) busiest_first.push_back(id);
+  }
   std::ranges::stable_sort(busiest_first, std::greater(), [&](int id) { return rows[id]; });
+  lent_bytes_ = bank_ends_[0];
+  berth(layer, busiest_first, banks_[0]);
+  commit(layer, 1);
+}
 
-  for (auto berth = berths_.begin(); const int id : busiest_first) {
-    if (const Slot* slot = slot_of(layer, id); slot && !slot->is_borrowed) continue;
-    if (rows[id] > 0 && berth != berths_.end()) {
-      fetch(layer, id, *berth++);
+void ExpertCache::stream(int layer) {
+  std::vector<int> all(experts_);
+  std::iota(all.begin(), all.end(), 0);
+  lent_bytes_ = bank_ends_[1];
+  berth(layer, all, banks_[layer % 2]);
+  transfers_.push_back(table_transfer(layer, 1));
+  backend_.copy_aside(std::exchange(transfers_, {}));
+}
+
+void ExpertCache::berth(int layer, std::span<const int> ids, const Bank& bank) {
+  is_sound_ = false;
+  for (auto place = bank.begin(); const int id : ids) {
+    if (const Slot* slot = slot_of(layer, id); slot && slot->offset >= lent_bytes_) continue;
+    if (place != bank.end()) {
+      fetch(layer, id, *place++);
     } else {
       point_at(layer, id, nullptr);
     }
   }
-  commit(layer, 1);
 }
 
-void ExpertCache::unstage() { refill(/*only_borrowed=*/true); }
+void ExpertCache::unstage() { refill(lent_bytes_); }
 
 void ExpertCache::mend() {
-  if (!is_sound_) refill(/*only_borrowed=*/false);
+  if (!is_sound_) refill(SIZE_MAX);
 }
 
-void ExpertCache::refill(bool only_borrowed) {
+void ExpertCache::refill(size_t bytes) {
+  // Copies aside may still be reading the host's tables.
+  backend_.join_copies();
+  backend_.copy_all({});
   transfers_.clear();
+  placements_.clear();
   point_at_slots();
   for (const Pool& pool : pools_) {
     for (int slot = 0; slot < std::ssize(pool.slots); ++slot) {
-      if (!only_borrowed || pool.slots[slot].is_borrowed) fill(pool, slot);
+      if (pool.slots[slot].offset < bytes) fill(pool, slot);
     }
   }
   commit(0, layers());
@@ -158,10 +199,12 @@ const ExpertCache::Slot* ExpertCache::slot_of(int layer, int id) const {
   return slot == ExpertPolicy::kNoSlot ? nullptr : &pool.slots[slot];
 }
 
-/// A copy has its three matrices side by side. With none, the entries lead to pinned memory.
+/// A copy has its three matrices side by side. With none, the entries lead to pinned memory, if
+/// any.
 void ExpertCache::point_at(int layer, int id, const std::byte* copy) {
   for (int index = 0; const LayerExperts::Stack& stack : model_.experts[layer].stacks) {
-    host_tables()[entry(layer, index++, id)] = copy ? copy : backend_.address_of(stack.pinned[id]);
+    host_tables()[entry(layer, index++, id)] =
+        copy || is_mapped() ? copy : backend_.address_of(stack.pinned[id]);
     if (copy) copy += stack.bytes;
   }
 }
@@ -169,9 +212,14 @@ void ExpertCache::point_at(int layer, int id, const std::byte* copy) {
 void ExpertCache::fetch(int layer, int id, std::byte* to) {
   point_at(layer, id, to);
   for (const LayerExperts::Stack& stack : model_.experts[layer].stacks) {
-    transfers_.push_back({to, stack.pinned[id], stack.bytes});
+    if (is_mapped()) {
+      placements_.push_back({ready_to_pack(stack.mapped[id], stack.type, *readers_), to});
+    } else {
+      transfers_.push_back({to, stack.pinned[id], stack.bytes});
+    }
     to += stack.bytes;
   }
+  if (placements_.size() >= kMatricesAtOnce) pack_mapped();
 }
 
 void ExpertCache::fill(const Pool& pool, int slot) {
@@ -188,12 +236,20 @@ void ExpertCache::point_at_slots() {
   }
 }
 
-void ExpertCache::commit(int first_layer, int layer_count) {
+Transfer ExpertCache::table_transfer(int first_layer, int layer_count) const {
   const size_t start = table_bytes(first_layer, experts_);
-  transfers_.push_back(
-      {tables_.get() + start, host_tables_.get() + start, table_bytes(layer_count, experts_)});
+  return {tables_.get() + start, host_tables_.get() + start, table_bytes(layer_count, experts_)};
+}
+
+void ExpertCache::commit(int first_layer, int layer_count) {
+  pack_mapped();
+  transfers_.push_back(table_transfer(first_layer, layer_count));
   backend_.copy_all(transfers_);
   transfers_.clear();
+}
+
+void ExpertCache::pack_mapped() {
+  if (!placements_.empty()) backend_.pack_all(std::exchange(placements_, {}), *readers_);
 }
 
 }  // namespace godwit

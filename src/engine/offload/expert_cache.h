@@ -1,11 +1,14 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
+#include "core/thread_pool.h"
 #include "engine/offload/expert_policy.h"
 #include "engine/step.h"
 
@@ -30,8 +33,8 @@ struct ExpertTraffic {
 
 /// Copies of some offloaded experts on the device, and address tables that stand in for the
 /// model's. An entry leads to the same bytes whether they are in a slot or in pinned memory, so no
-/// result depends on what is cached. A change waits for the steps queued before it, and is complete
-/// when the call returns.
+/// result depends on what is cached. Mapped experts have no entry until they are cached or staged.
+/// Except for stream(), a change waits for the steps queued before it, and is complete on return.
 class ExpertCache {
  public:
   /// The device memory that it takes.
@@ -40,6 +43,7 @@ class ExpertCache {
   /// `backend` and `model` must outlive it.
   ExpertCache(Backend& backend, const Model& model, const Capacity& capacity);
 
+  bool is_mapped() const { return readers_ != nullptr; }
   int layers() const { return static_cast<int>(layers_.size()); }
   /// Which of its layers has these experts, by the model's tables or its own. -1 if none does.
   int layer_of(const SwiGlu<ExpertWeights>& experts) const;
@@ -53,18 +57,26 @@ class ExpertCache {
   ExpertTraffic& traffic() { return traffic_; }
 
   /// Brings the experts that a layer has chosen to the device, as far as there is room, until the
-  /// next call. The room is borrowed from the first slots, and the policy never hears of it.
+  /// next call. The room is borrowed from the first slots, and the policy never hears of it. Mapped
+  /// experts, which every step stages, have room of their own for a whole layer.
   void stage(int layer, std::span<const int32_t> ids);
-  /// Refills the borrowed slots, after the last stage() of a step.
+  /// Starts bringing all of a layer's experts by Backend::copy_aside. They stay until the call
+  /// after the next, which takes twice the room.
+  void stream(int layer);
+  bool can_stream() const { return !banks_[1].empty(); }
+  /// Refills the borrowed slots, at the end of a step that staged or streamed.
   void unstage();
 
   /// Refills every slot if a copy failed, or a staged step did. Must come before each step.
   void mend();
 
  private:
+  /// Places for one layer's cold experts.
+  using Bank = std::vector<std::byte*>;
+
   struct Slot {
     std::byte* address;
-    bool is_borrowed;
+    size_t offset;  ///< in `memory_`
   };
 
   /// Layers whose experts have one size share their slots.
@@ -80,9 +92,12 @@ class ExpertCache {
   };
 
   void form_pools(int cached);
-  void place_berths(Pieces& memory, int cached);
-  void place_slots(Pieces& memory, size_t borrowed_bytes);
-  void refill(bool only_borrowed);
+  void lay_out(Pieces& memory);
+  void borrow_banks(Pieces memory, int cached);
+  /// Brings experts to a bank in this order, but for those whose slots are not lent.
+  void berth(int layer, std::span<const int> ids, const Bank& bank);
+  /// Refills the slots that start within so many bytes.
+  void refill(size_t bytes);
 
   size_t entry(int layer, int stack, int id) const;
   const void** host_tables() const { return reinterpret_cast<const void**>(host_tables_.get()); }
@@ -94,17 +109,23 @@ class ExpertCache {
   void fetch(int layer, int id, std::byte* to);
   void fill(const Pool& pool, int slot);
   void point_at_slots();
+  Transfer table_transfer(int first_layer, int layer_count) const;
   void commit(int first_layer, int layer_count);
+  void pack_mapped();
 
   Backend& backend_;
   const Model& model_;
   int experts_;
   std::vector<Pool> pools_;
   std::vector<Member> layers_;
-  std::vector<std::byte*> berths_;  ///< for staged experts, in the memory of the borrowed slots
+  std::array<Bank, 2> banks_;
+  std::array<size_t, 2> bank_ends_{};  ///< how much of the slots' memory they borrow
+  size_t lent_bytes_ = 0;              ///< by the banks that are in use
   Pieces memory_;
   Buffer tables_, host_tables_;  ///< [layer, stack, expert]
   std::vector<Transfer> transfers_;
+  std::vector<Placement> placements_;    ///< of mapped experts
+  std::unique_ptr<ThreadPool> readers_;  ///< of mapped experts
   bool is_sound_ = false;  ///< the slots and the device's tables are as the policies have them
   ExpertTraffic traffic_;
 };

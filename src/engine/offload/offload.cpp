@@ -10,45 +10,79 @@ namespace {
 /// average, few experts have a second tile, and reading across the link is as good as staging.
 constexpr int kStagedRowsPerExpert = 8;
 
+/// From this many on, few experts go unchosen, and copying them all ahead of the router gains more
+/// in overlap than it wastes.
+constexpr int kStreamedRowsPerExpert = 64;
+
 /// A step in parts, each of which but the last ends where an offloaded layer has been routed.
-class StagedStep final : public Executable {
- public:
-  StagedStep(Backend& backend, ExpertCache& cache, std::span<const Op> ops, void* workspace)
-      : backend_(backend), cache_(cache) {
-    auto first = ops.begin();
-    for (auto op = first; op != ops.end(); ++op) {
-      const auto* experts = std::get_if<Experts>(&*op);
-      const int layer = experts ? cache.layer_of(experts->routed) : -1;
-      if (layer < 0) continue;
-      parts_.push_back({backend.compile({first, op}, workspace), layer, experts->ids});
-      first = op;
-    }
-    rest_ = backend.compile({first, ops.end()}, workspace);
-  }
-
-  void run() override {
-    for (const auto& [executable, layer, ids] : parts_) {
-      executable->run();
-      ids_.resize(size_t{1} * ids.rows * ids.cols);
-      backend_.download(ids_.data(), ids.data, ids.bytes());
-      cache_.stage(layer, ids_);
-    }
-    rest_->run();
-    cache_.unstage();
-  }
-
- private:
+struct StepParts {
   struct Part {
     std::unique_ptr<Executable> executable;
     int layer;
     Tensor ids;
   };
 
+  std::vector<Part> routed;
+  std::unique_ptr<Executable> rest;
+
+  StepParts(Backend& backend, const ExpertCache& cache, std::span<const Op> ops, void* workspace) {
+    auto first = ops.begin();
+    for (auto op = first; op != ops.end(); ++op) {
+      const auto* experts = std::get_if<Experts>(&*op);
+      const int layer = experts ? cache.layer_of(experts->routed) : -1;
+      if (layer < 0) continue;
+      routed.push_back({backend.compile({first, op}, workspace), layer, experts->ids});
+      first = op;
+    }
+    rest = backend.compile({first, ops.end()}, workspace);
+  }
+};
+
+/// Waits after each router, while the experts that it chose are brought over.
+class StagedStep final : public Executable {
+ public:
+  StagedStep(Backend& backend, ExpertCache& cache, std::span<const Op> ops, void* workspace)
+      : backend_(backend), cache_(cache), parts_(backend, cache, ops, workspace) {}
+
+  void run() override {
+    for (const auto& [executable, layer, ids] : parts_.routed) {
+      executable->run();
+      ids_.resize(size_t{1} * ids.rows * ids.cols);
+      backend_.download(ids_.data(), ids.data, ids.bytes());
+      cache_.stage(layer, ids_);
+    }
+    parts_.rest->run();
+    cache_.unstage();
+  }
+
+ private:
   Backend& backend_;
   ExpertCache& cache_;
-  std::vector<Part> parts_;
-  std::unique_ptr<Executable> rest_;
+  StepParts parts_;
   std::vector<int32_t> ids_;
+};
+
+/// Copies a layer's experts during the part that leads up to them.
+class StreamedStep final : public Executable {
+ public:
+  StreamedStep(Backend& backend, ExpertCache& cache, std::span<const Op> ops, void* workspace)
+      : backend_(backend), cache_(cache), parts_(backend, cache, ops, workspace) {}
+
+  void run() override {
+    for (const StepParts::Part& part : parts_.routed) {
+      backend_.join_copies();
+      part.executable->run();  // first, since asking for so many copies takes a while
+      cache_.stream(part.layer);
+    }
+    backend_.join_copies();
+    parts_.rest->run();
+    cache_.unstage();
+  }
+
+ private:
+  Backend& backend_;
+  ExpertCache& cache_;
+  StepParts parts_;
 };
 
 }  // namespace
@@ -81,9 +115,17 @@ void Offload::adapt(const StepShape& shape, std::span<Op> ops) const {
 
 std::unique_ptr<Executable> Offload::compile(const StepShape& shape, std::span<const Op> ops,
                                              void* workspace) {
-  const bool is_staged = shape.phase == Phase::kPrefill && shape.pass == Pass::kTrunk &&
-                         shape.rows * moe_.experts_used >= kStagedRowsPerExpert * moe_.experts;
-  if (!is_staged) return backend_.compile(ops, workspace);
+  const bool is_prompt = shape.phase == Phase::kPrefill && shape.pass == Pass::kTrunk;
+  const int rows_per_expert = is_prompt ? shape.rows * moe_.experts_used / moe_.experts : 0;
+  if (rows_per_expert < kStagedRowsPerExpert) return compile(ops, workspace);
+  if (rows_per_expert >= kStreamedRowsPerExpert && cache_.can_stream()) {
+    return std::make_unique<StreamedStep>(backend_, cache_, ops, workspace);
+  }
+  return std::make_unique<StagedStep>(backend_, cache_, ops, workspace);
+}
+
+std::unique_ptr<Executable> Offload::compile(std::span<const Op> ops, void* workspace) {
+  if (!cache_.is_mapped()) return backend_.compile(ops, workspace);
   return std::make_unique<StagedStep>(backend_, cache_, ops, workspace);
 }
 

@@ -28,6 +28,8 @@ class Offload {
   /// For adapted ops. The result refers to this object.
   std::unique_ptr<Executable> compile(const StepShape& shape, std::span<const Op> ops,
                                       void* workspace);
+  /// The same for any run of them. It stages only experts that kernels cannot reach otherwise.
+  std::unique_ptr<Executable> compile(std::span<const Op> ops, void* workspace);
 
   /// Comes before each step is queued.
   void prepare(const StepShape& shape);
