@@ -40,9 +40,15 @@ class Multipliers {
       const auto second = scales.at(half, i % kWords * 2 * kGroup + kGroup);
       const uint32_t rounded = pack_bf16(first.scale, second.scale);
       factors_[i] = times(rounded, kShrink<F> * 0x1p100f * 0x1p33f / (1 << Codes::shift(half)));
-      offsets_[i] = Scales::kHasMinimum
-                        ? times(pack_bf16(first.minimum, second.minimum), -kShrink<F>)
-                        : times(rounded, -Codes::kBias * kShrink<F>);
+      if constexpr (Scales::kHasMinimum) {
+        // Anchored at the middle code, and not at zero, the scale's rounding does half the harm.
+        constexpr float kMiddle = Codes::kMask / 2.0f;
+        const uint32_t middles = pack_bf16(fmaf(first.scale, kMiddle, -first.minimum),
+                                           fmaf(second.scale, kMiddle, -second.minimum));
+        offsets_[i] = fma(rounded, as_pair(-kMiddle * kShrink<F>), times(middles, kShrink<F>));
+      } else {
+        offsets_[i] = times(rounded, -Codes::kBias * kShrink<F>);
+      }
     }
   }
 
@@ -69,9 +75,14 @@ class Multipliers {
     return a;
   }
 
+  /// For a value that bf16 holds exactly.
+  __device__ static uint32_t as_pair(float value) {
+    return (__float_as_uint(value) >> 16) * packing::kBothSides;
+  }
+
   __device__ static uint32_t times(uint32_t pair, float power_of_two) {
     constexpr uint32_t kMinusZeros = 0x80008000;
-    return fma(pair, (__float_as_uint(power_of_two) >> 16) * packing::kBothSides, kMinusZeros);
+    return fma(pair, as_pair(power_of_two), kMinusZeros);
   }
 
   /// Costs nothing: an fma can read either half twice.
