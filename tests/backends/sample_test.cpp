@@ -201,4 +201,21 @@ TEST_P(Ops, CopiesManyRangesAtOnce) {
   EXPECT_EQ(std::memcmp(to.get(), from.get(), kBytes), 0);
 }
 
+TEST_P(Ops, KernelsReachALargePinnedBuffer) {
+  // CUDA pins this much in another way.
+  constexpr size_t kBytes = (size_t{1} << 30) + 100;
+  constexpr size_t kPiece = 64;
+  if (backend_->is_host() || is_emulated() || kBytes > backend_->largest_allocation() ||
+      GetParam().precision == Precision::kF32 || GetParam().phase == Phase::kPrefill) {
+    GTEST_SKIP() << "one setting of a GPU is enough";
+  }
+  const Buffer pinned = backend_->allocate_pinned(kBytes);
+  const Buffer device = backend_->allocate(kPiece);
+  std::byte* const last = pinned.get() + kBytes - kPiece;
+  std::memset(pinned.get(), 7, kPiece);
+  backend_->copy_all(std::array{Transfer{device.get(), pinned.get(), kPiece}});
+  backend_->copy_all(std::array{Transfer{last, device.get(), kPiece}});
+  EXPECT_EQ(std::memcmp(last, pinned.get(), kPiece), 0);
+}
+
 }  // namespace godwit::test

@@ -28,6 +28,7 @@ godwit_library(cuda
   mix_streams_prefill.cu
   ngram.cu
   pack.cu
+  pinned_memory.cpp
   prepare_attention.cu
   qjl_encode.cu
   qjl_projection.cu

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/executable.h"
 #include "backends/cuda/kernels.h"
+#include "backends/cuda/pinned_memory.h"
 #include "backends/cuda/schedule.h"
 #include "backends/cuda/side_queue.h"
 #include "backends/cuda/transfer.h"
@@ -18,6 +19,8 @@ namespace {
 constexpr int kGatherThreads = 8;  // they wait on page faults more than they compute
 constexpr size_t kTransferBytes = size_t{64} << 10;  // for one block
 constexpr size_t kTransfersAtOnce = 8192;
+/// Less is pinned quickly enough, and without taking every core from a running model.
+constexpr size_t kHugePinnedBytes = size_t{1} << 30;
 
 Buffer checked_buffer(cudaError_t status, void* memory, cudaError_t (*release)(void*), size_t bytes,
                       const char* where) {
@@ -70,6 +73,7 @@ class CudaBackend final : public Backend {
   }
 
   Buffer allocate_pinned(size_t bytes) override {
+    if (Buffer huge = bytes >= kHugePinnedBytes ? pin_huge_pages(bytes) : nullptr) return huge;
     void* memory = nullptr;
     const cudaError_t status = cudaMallocHost(&memory, std::max<size_t>(bytes, 1));
     return checked_buffer(status, memory, cudaFreeHost, bytes, "of pinned host memory");
