@@ -129,40 +129,34 @@ __device__ __forceinline__ void grow(Sums (&sums)[2][kCount], float growth) {
   for (int i = 0; i < 2 * kCount * 4; ++i) sums[i / 4 / kCount][i / 4 % kCount][i % 4] *= growth;
 }
 
-/// Shrinks tiles in order, from the start of a span.
-template <class F, int kSpanTiles = Packed<F>::kSpanTiles>
-class TileReader {
- public:
-  __device__ explicit TileReader(int lane) : lane_(lane) {}
-
-  /// The four lanes that hold the same rows would all work out the same multipliers, which costs as
-  /// much as the codes do. So each works out those of one tile in a span.
-  __device__ void read(const std::byte* spans, int tile, TileSteps& steps) {
-    const int in_span = tile & (kSpanTiles - 1);
-    const auto codes = Packed<F>::load(spans, tile, lane_).codes;
-    if (in_span == 0) {
-      const int own_tile = tile | (lane_ & (kSpanTiles - 1));
-      own_ = Multipliers<F>(Packed<F>::load_scales(spans, own_tile, lane_));
+/// Calls `visit` for `count` tiles in order, from the start of a span. It is given a function that
+/// shrinks the tile, so that its own loads can go first.
+template <class F, class Visit>
+__device__ __forceinline__ void for_each_tile(const std::byte* from, int count, int lane,
+                                              Visit visit) {
+  using Layout = Packed<F>;
+  constexpr int kSpanTiles = Layout::kSpanTiles;
+#pragma unroll 1
+  do {
+    if constexpr (kSpanTiles == 1) {
+      visit([&](TileSteps& steps) { shrink_tile<F>(Layout::load(from, 0, lane), steps); });
+    } else {
+      // The four lanes that hold the same rows would all work out the same multipliers, which costs
+      // as much as the codes do. So each works out those of one tile.
+      const Multipliers<F> own(Layout::load_scales(from, lane & (kSpanTiles - 1), lane));
+      const int tiles = min(count, kSpanTiles);
+      int tile = 0;
+#pragma unroll 1
+      do {
+        visit([&](TileSteps& steps) {
+          typename Layout::Codes codes;
+          codes.load(from + tile * Layout::kTileBytes, lane);
+          shrink_tile<F>(codes, own.of_lane(tile), steps);
+        });
+      } while (++tile < tiles);
     }
-    shrink_tile<F>(codes, own_.of_lane(in_span), steps);
-  }
-
- private:
-  int lane_;
-  Multipliers<F> own_{};
-};
-
-template <class F>
-class TileReader<F, 1> {
- public:
-  __device__ explicit TileReader(int lane) : lane_(lane) {}
-
-  __device__ void read(const std::byte* spans, int tile, TileSteps& steps) {
-    shrink_tile<F>(Packed<F>::load(spans, tile, lane_), steps);
-  }
-
- private:
-  int lane_;
-};
+    from += Layout::tile_offset(kSpanTiles);
+  } while ((count -= kSpanTiles) > 0);
+}
 
 }  // namespace godwit::cuda

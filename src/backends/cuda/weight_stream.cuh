@@ -203,25 +203,23 @@ class WeightStream {
     int at = 0;
     int lap = 0;
     // Or what every format derives from the lane would be worked out ahead of the switch.
-    TileReader<F> reader(settled(lane_id()));
+    const int lane = settled(lane_id());
 #pragma unroll 1
     while (tiles_ > 0) {
       if (unrequested_ <= last_call_) let_next_kernel_start();
       await(*barrier, lap);
       const int tiles = min(tiles_, chunk_tiles_);
-      int tile = 0;
-#pragma unroll 1
-      do {
+      for_each_tile<F>(buffer_ + at, tiles, lane, [&](auto shrink) {
         const Fragment b[2] = {load_matrices(x_), load_matrices(x_ + 32)};
         TileSteps a;
-        reader.read(buffer_ + at, tile, a);
+        shrink(a);
 #pragma unroll
         for (int step = 0; step < 4; ++step) {
           mma_bf16(chains[step % 2], a[step], b[step / 2][step % 2 * 2],
                    b[step / 2][step % 2 * 2 + 1]);
         }
         x_ += kTileCols;
-      } while (++tile < tiles);
+      });
       tiles_ -= tiles;
       if (tiles_ == 0) break;
       __syncwarp();
