@@ -159,32 +159,44 @@ struct FloatCodes : BitPlane<8> {
 /// Nibbles, in the order of the weights, that pick among F's 16 levels.
 template <class F>
 struct TableCodes : LaneWords<4> {
-  /// Whether the levels need all eight bits. The low ones are then negative, and the others not.
+  /// Whether the levels need all eight bits. They then ascend, and a nibble is kept with its lowest
+  /// bit on top: the other three pick an odd level, and that one whether to step down from it.
   static constexpr bool kWide = static_cast<int8_t>(F::kLowLevels) < -64;
   static constexpr int kBias = kWide ? 128 : 64;
 
   static constexpr int shift(int /*half*/) { return 0; }
 
   __device__ uint32_t operator[](int pair) const {
-    constexpr uint64_t kLow = seven_bits(F::kLowLevels);
-    constexpr uint64_t kHigh = seven_bits(F::kHighLevels);
     const uint32_t word = words[pair / 4];
-    const uint32_t low = pick(kLow, word >> pair / 2 % 2 * 16);
-    const uint32_t high = pick(kHigh, (word ^ 0x88888888) >> pair / 2 % 2 * 16);
-    return __byte_perm(kWide ? 0x80808080 + high - low : high | low, 0, pair % 2 ? 0x4342 : 0x4140);
+    const auto pick_four = [pair](uint64_t bytes, uint32_t nibbles) {
+      return pick(bytes, pair / 2 % 2 ? __byte_perm(nibbles, 0, 0x32) : nibbles);
+    };
+    uint32_t four;
+    if constexpr (kWide) {
+      constexpr uint64_t kOdd = biased_levels(1, 2);
+      constexpr uint64_t kSteps = kOdd - biased_levels(0, 2);
+      static_assert((kSteps & 0x8080808080808080) == 0);
+      four = pick_four(kOdd, word & 0x77777777) - pick_four(kSteps, word);
+    } else {
+      constexpr uint64_t kLow = biased_levels(0, 1);
+      constexpr uint64_t kHigh = biased_levels(8, 1);
+      four = pick_four(kLow, word) | pick_four(kHigh, word ^ 0x88888888);
+    }
+    return __byte_perm(four, 0, pair % 2 ? 0x4342 : 0x4140);
   }
 
   __device__ void set(int pair, int side, const typename F::Block& block, int i) {
-    words[pair / 4] |= uint32_t(F::nibble(block, i)) << (pair % 4 * 8 + side * 4);
+    const uint32_t nibble = F::nibble(block, i);
+    const uint32_t kept = kWide ? nibble / 2 + nibble % 2 * 8 : nibble;
+    words[pair / 4] |= kept << (pair % 4 * 8 + side * 4);
   }
 
  private:
-  /// Wide levels as magnitudes, and the others with their bias.
-  static constexpr uint64_t seven_bits(uint64_t levels) {
+  static constexpr uint64_t biased_levels(int first, int step) {
     uint64_t bytes = 0;
-    for (int at = 0; at < 64; at += 8) {
-      const int level = static_cast<int8_t>(levels >> at);
-      bytes |= uint64_t(kWide ? std::max(level, -level) : level + kBias) << at;
+    for (int i = 0, nibble = first; i < 8; ++i, nibble += step) {
+      const uint64_t levels = nibble < 8 ? F::kLowLevels : F::kHighLevels;
+      bytes |= uint64_t(static_cast<int8_t>(levels >> nibble % 8 * 8) + kBias) << 8 * i;
     }
     return bytes;
   }
