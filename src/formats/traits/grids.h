@@ -22,9 +22,11 @@ struct Gridded : Indexed<Format> {
   static constexpr bool kFlipsWholeEntries = false;
   static constexpr float kScaleBias = 0.5f;
 
+  static constexpr auto grid() { return std::to_array(Format::kGrid); }
+
   template <class Block>
   GODWIT_HOST_DEVICE static int nibble(const Block& block, int i) {
-    static constexpr auto kEntries = std::to_array(Format::kGrid);  // a copy that GPUs can read too
+    static constexpr auto kEntries = grid();  // a copy that GPUs can read too
     const uint32_t entry = kEntries[Format::entry(block, i / Format::kEntryWeights)];
     const int j = i % Format::kEntryWeights;
     return (entry >> (j % 4 * 8 + j / 4 * 4) & 7) | (Format::flips(block, i / 8) >> i % 8 & 1) << 3;
