@@ -87,6 +87,9 @@ std::string describe_plan(const MemoryPlan& plan, const ModelConfig& config,
         field("cached experts", fmt::format("{} of each such layer's {}", capacity.cached_experts,
                                             config.moe.value().experts));
   }
+  if (plan.offloaded_embedding > 0) {
+    text += field("embedding", format_bytes(plan.offloaded_embedding) + " on the host, pinned");
+  }
   if (plan.ngram_table == 0) return text;
   return text +
          field("n-gram table", fmt::format("{} on the host, {}", format_bytes(plan.ngram_table),

@@ -213,12 +213,30 @@ MemoryPlan Planner::with_more_pages(const MemoryPlan& plan) const {
   return fits(larger) ? larger : plan;
 }
 
+bool Planner::can_offload_embedding(size_t bytes) const {
+  const size_t pinned = base_.offloaded + (base_.pin_ngram_table ? base_.ngram_table : 0);
+  return home_ == ExpertHome::kPinned && !model_.config.tied_embeddings &&
+         pinned + bytes <= pinnable(options_.free_host_bytes);
+}
+
 MemoryPlan Planner::with_expert_cache(MemoryPlan plan) const {
   Capacity& capacity = plan.capacity;
   if (capacity.offloaded_layers == 0) return plan;
-  const size_t spare = plan.available - plan.total() + plan.expert_cache;
-  capacity.cached_experts = model_.config.moe.value().experts;
-  while (ExpertCache::bytes(model_, capacity) > spare) --capacity.cached_experts;
+  const auto cache_at_most = [&](int experts) {
+    const size_t spare = plan.available - plan.total() + plan.expert_cache;
+    capacity.cached_experts = experts;
+    while (ExpertCache::bytes(model_, capacity) > spare) --capacity.cached_experts;
+  };
+  const int experts = model_.config.moe.value().experts;
+  cache_at_most(experts);
+  // A token reads one row of the embedding, so experts make better use of its room. It moves only
+  // once the rest fits, as it passes through the device while loading.
+  const size_t embedding = round_up(backend_.packed_bytes(model_.embedding), Arena::kAlignment);
+  if (capacity.cached_experts < experts - 1 && can_offload_embedding(embedding)) {
+    plan.offloaded_embedding = embedding;
+    plan.weights -= embedding;
+    cache_at_most(experts - 1);  // a full cache would say that nothing needs offloading
+  }
   measure_memory(plan, model_, backend_);
   return plan;
 }

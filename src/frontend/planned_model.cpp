@@ -72,8 +72,8 @@ MemoryPlan PlannedModel::plan(PlanOptions options) const {
     fail("{}: {}", path_.string(), error.what());
   }
   // A random table has no file behind it, so it takes memory even when it is not pinned.
-  const size_t host_bytes =
-      plan.ngram_table + plan.offloaded + (backend_->is_host() ? plan.total() : 0);
+  const size_t host_bytes = plan.ngram_table + plan.offloaded + plan.offloaded_embedding +
+                            (backend_->is_host() ? plan.total() : 0);
   require(!random_ || host_bytes <= options.free_host_bytes,
           "{}: with its random n-gram table the model needs {} of host memory, and {} is free",
           path_.string(), format_bytes(host_bytes), format_bytes(options.free_host_bytes));
@@ -98,6 +98,7 @@ Model PlannedModel::load(const MemoryPlan& plan) const {
   options.draft_head = plan.capacity.draft_head;
   options.offloaded_layers = plan.capacity.offloaded_layers;
   options.maps_experts = plan.capacity.maps_experts;
+  options.offloads_embedding = plan.offloaded_embedding > 0;
   return load_model(*checkpoint_, *backend_, options, reporter_.follow(Reporter::Task::kLoading));
 }
 

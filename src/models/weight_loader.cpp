@@ -106,7 +106,8 @@ Weight WeightLoader::matrix(const std::string& name, int64_t rows, int64_t cols,
 }
 
 Weight WeightLoader::lookup_matrix(const std::string& name, int64_t rows, int64_t cols) {
-  const Weight weight = place(checkpoint_.matrix(name, rows, cols), Role::kSensitive);
+  const Weight weight =
+      place(checkpoint_.matrix(name, rows, cols), Role::kSensitive, options_.offloads_embedding);
   sizes_.bytes_per_token += weight.row_bytes();
   return weight;
 }

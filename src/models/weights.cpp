@@ -206,6 +206,9 @@ Model load_model(const Checkpoint& checkpoint, Backend& backend, const LoadOptio
       WeightMemory{counter.device.allocate(backend), counter.pinned.allocate_pinned(backend)});
   WeightLoader loader(checkpoint, backend, options, *memory);
   Model model = describe(checkpoint, options, loader);
+  if (options.offloads_embedding && !model.config.tied_embeddings) {
+    model.embedding.data = backend.address_of(model.embedding.data);
+  }
   model.storage = {memory, loader.transfer(backend, progress)};
   return model;
 }

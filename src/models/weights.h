@@ -128,6 +128,8 @@ struct LoadOptions {
   /// Those experts stay in their files instead, unread. Their tables lead nowhere, so the model
   /// runs only in an engine, which packs each one when it is chosen.
   bool maps_experts = false;
+  /// The token embedding goes to pinned memory too, unless it is also the head.
+  bool offloads_embedding = false;
   int threads = 0;
 };
 

@@ -58,7 +58,8 @@ struct Setting {
   std::optional<WeightType> quantize;
 };
 
-/// A model and an engine with a cache of a given size, whatever the device has room for.
+/// A model and an engine with a cache of a given size, whatever the device has room for. With an
+/// odd size, the embedding is on the host too.
 struct Rig {
   Rig(Backend& backend, const Checkpoint& checkpoint, Setting setting, PlanOptions options = {})
       : model(load_model(checkpoint, backend,
@@ -66,6 +67,7 @@ struct Rig {
                           .draft_head = true,
                           .offloaded_layers = setting.offloaded_layers,
                           .maps_experts = setting.maps_experts,
+                          .offloads_embedding = setting.cached_experts % 2 == 1,
                           .threads = 1})),
         engine(backend, model, make_plan(backend, setting, options), "the-model") {}
 
@@ -352,11 +354,12 @@ TEST_F(OffloadPlan, GivesTheCacheWhatRemainsAndKeepsToTheLimit) {
 
   const MemoryPlan plan = short_by(3 * layer_bytes_);
   EXPECT_EQ(plan.capacity.offloaded_layers, 4);
-  EXPECT_EQ(plan.capacity.cached_experts, 15);
-  const Model model =
-      load_model(*checkpoint_, card_, {.draft_head = true, .offloaded_layers = 4, .threads = 1});
+  EXPECT_EQ(plan.capacity.cached_experts, 16);  // one of them in place of the embedding
+  const Model model = load_model(
+      *checkpoint_, card_,
+      {.draft_head = true, .offloaded_layers = 4, .offloads_embedding = true, .threads = 1});
   EXPECT_EQ(card_.device_bytes, plan.weights);
-  EXPECT_EQ(card_.pinned_bytes, plan.offloaded);
+  EXPECT_EQ(card_.pinned_bytes, plan.offloaded + plan.offloaded_embedding);
   // Loading passes experts through memory that the reserve covers.
   EXPECT_LE(card_.peak_device_bytes, plan.available);
   card_.peak_device_bytes = 0;
@@ -366,6 +369,19 @@ TEST_F(OffloadPlan, GivesTheCacheWhatRemainsAndKeepsToTheLimit) {
   EXPECT_LE(plan.total(), plan.available);
 }
 
+TEST_F(OffloadPlan, GivesTheEmbeddingsRoomToExpertsUnlessItIsTheHead) {
+  ModelConfig config = many_experts();
+  config.vocab_size = 8192;
+  outline_ = outline_model(*make_random_checkpoint(config, "q8_0"), card_, {.draft_head = true});
+  const MemoryPlan plan = short_by(3 * layer_bytes_);
+  EXPECT_EQ(plan.offloaded_embedding, card_.packed_bytes(outline_.embedding));
+  EXPECT_EQ(plan.capacity.cached_experts, 26);
+  EXPECT_EQ(short_by(layer_bytes_ / 4).capacity.cached_experts, 63);
+
+  outline_.config.tied_embeddings = true;
+  EXPECT_EQ(short_by(3 * layer_bytes_).capacity.cached_experts, 15);
+}
+
 TEST_F(OffloadPlan, KeepsLayersOnTheDeviceWhenTheHostIsShortAndThenRefuses) {
   const size_t shortfall = 3 * layer_bytes_ / 2;
   const size_t needed = ceil_div(2 * layer_bytes_, 7) * 8;
@@ -373,6 +389,7 @@ TEST_F(OffloadPlan, KeepsLayersOnTheDeviceWhenTheHostIsShortAndThenRefuses) {
   EXPECT_EQ(plan.capacity.offloaded_layers, 2);
   EXPECT_EQ(plan.capacity.cached_experts, 15);
   EXPECT_FALSE(plan.pin_ngram_table);
+  EXPECT_EQ(plan.offloaded_embedding, 0);
   EXPECT_ERROR(short_by(shortfall, needed - 8), "given " + format_bytes(needed) + " of free host");
 }
 

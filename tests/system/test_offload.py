@@ -27,14 +27,15 @@ def test_a_limit_offloads_experts(godwit: Path, shared: Path, device: str) -> No
     timing = ["-p", 0, "-n", 2]
     assert "--skew measures" in call(godwit, "bench", *options, *timing, "--skew", status=1).stderr
 
-    # The experts take 3 MiB.
+    # The experts take 3 MiB, and the embedding 1.
     total = float(re.findall(r"total +([\d.]+) MiB", whole)[0])
-    options += ["--gpu-memory", f"{total - 1.3}M"]
+    options += ["--gpu-memory", f"{total - 2.3}M"]
     if device == "cpu":
         assert "--gpu-memory allows" in call(godwit, "inspect", *options, status=1).stderr
         return
     listing = call(godwit, "inspect", *options).stdout
     assert "3.0 MiB on the host, pinned: the experts of 4 layers" in listing
+    assert re.search("embedding +1.0 MiB on the host, pinned", listing)
     assert "if 50% of experts are cached" in listing
     (report,) = json.loads(call(godwit, "bench", *options, *timing, "--json").stdout)
     assert 0 < report["expert_hit_rate"] < 1
