@@ -62,7 +62,7 @@ def with_command(source, out, kinds, importance):
     ids=["library", "command"],
 )
 def test_a_requantised_model_gives_the_logits_of_its_expansion(
-    godwit, tmp_path, quantize, left_out
+    godwit, device, tmp_path, quantize, left_out
 ):
     model = reference(godwit, "qwen3_5_moe")
     source = export(model.folder, tmp_path / "source.gguf")
@@ -84,5 +84,5 @@ def test_a_requantised_model_gives_the_logits_of_its_expansion(
     )
     assert set(re.findall(r"(\w+) +\d+ tensors", listing)) == {"F32", *(k.name for k in wanted)}
 
-    options = [model.ids, tmp_path, "--device", "cpu", "--precision", "f32"]
+    options = [model.ids, tmp_path, "--device", device, "--precision", "f32"]
     assert_exact(godwit_logits(godwit, small, *options), godwit_logits(godwit, expanded, *options))
