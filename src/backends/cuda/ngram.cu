@@ -5,6 +5,7 @@
 
 #include "backends/cuda/device.cuh"
 #include "backends/cuda/kernels.h"
+#include "backends/cuda/residual.cuh"
 #include "core/thread_pool.h"
 #include "formats/weight_formats.h"
 
@@ -59,20 +60,24 @@ __global__ void decode_rows(NgramEmbed op, const std::byte* rows, bool gathered)
 
 // A block owns one stream of one row.
 __global__ void gate(NgramGate op) {
-  await_inputs();
   const int row = blockIdx.x;
   const int width = op.value.cols;
   const int first = blockIdx.y * width;
+  for (const float* gain : {op.key_gain, op.query_gain, op.out_gain}) {
+    prefetch(gain + first, width * sizeof(float));
+  }
+  await_inputs();
   float match = 0, key_squares = 0, query_squares = 0, value_squares = 0;
-#pragma unroll 5
-  for (int i = threadIdx.x; i < width; i += kThreads) {
-    const float key = op.key.load(row, first + i);
-    const float query = op.residual.row<float>(row)[first + i];
-    const float value = op.value.load(row, i);
-    match += key * op.key_gain[first + i] * query * op.query_gain[first + i];
-    key_squares += key * key;
-    query_squares += query * query;
-    value_squares += value * value;
+#pragma unroll 1
+  for (int col = threadIdx.x * 4; col < width; col += blockDim.x * 4) {
+    const Quad query = load_quad(op.residual.row<float>(row) + first + col);
+    const Quad key_gain = load_quad(op.key_gain + first + col);
+    const Quad query_gain = load_quad(op.query_gain + first + col);
+    const Quad key = load_quad(op.key, row, first + col);
+    value_squares += load_quad(op.value, row, col).squares();
+    key_squares += key.squares();
+    query_squares += query.squares();
+    for (int i = 0; i < 4; ++i) match += key[i] * key_gain[i] * query[i] * query_gain[i];
   }
   match = block_sum(match) * rsqrtf(width);
   match *= inverse_rms(block_sum(key_squares), width, op.epsilon);
@@ -80,11 +85,13 @@ __global__ void gate(NgramGate op) {
   const float root = copysignf(sqrtf(fabsf(match) < 1e-6f ? 1e-6f : fabsf(match)), match);
   const float share = sigmoid(match == 0 ? 0 : root);
   const float scale = inverse_rms(share * share * block_sum(value_squares), width, op.epsilon);
-#pragma unroll 5
-  for (int i = threadIdx.x; i < width; i += kThreads) {
-    const float gated = share * op.value.load(row, i);
-    op.gated.store(row, first + i, gated);
-    op.normed.store(row, first + i, gated * scale * op.out_gain[first + i]);
+#pragma unroll 1
+  for (int col = threadIdx.x * 4; col < width; col += blockDim.x * 4) {
+    Quad normed = load_quad(op.out_gain + first + col);
+    Quad gated = load_quad(op.value, row, col);
+    for (int i = 0; i < 4; ++i) normed[i] *= (gated[i] *= share) * scale;
+    store_quad(op.gated, row, first + col, gated);
+    store_quad(op.normed, row, first + col, normed);
   }
 }
 
@@ -110,7 +117,8 @@ void run(const NgramEmbed& op, Launcher& launcher) {
 }
 
 void run(const NgramGate& op, Launcher& launcher) {
-  launcher.launch(gate, {blocks(op.value.rows, op.residual.cols / op.value.cols), kThreads}, op);
+  const int width = op.value.cols;
+  launcher.launch(gate, {blocks(op.value.rows, op.residual.cols / width), quad_threads(width)}, op);
 }
 
 }  // namespace godwit::cuda

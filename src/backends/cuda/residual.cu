@@ -11,7 +11,7 @@ __global__ void accumulate(Accumulate op) {
   const int row = blockIdx.x;
   const int stream = blockIdx.y;
   const int width = op.update.cols;
-  for (int col = threadIdx.x * 4; col < width; col += kThreads * 4) {
+  for (int col = threadIdx.x * 4; col < width; col += blockDim.x * 4) {
     store_quad(op.residual, row, stream * width + col,
                updated_quad(op.residual, op, row, stream, width, col));
   }
@@ -23,19 +23,23 @@ __global__ void norm(Norm op, Accumulate pending, int streams) {
   const int stream = blockIdx.x % streams;
   const int width = op.x.cols / streams;
   const int first = stream * width;
-  await_inputs();
+  const int first_col = threadIdx.x * 4;
+  let_next_kernel_start();
+  Quad gain = load_quad(op.gain + first + min(first_col, width - 4));
+  await_earlier_kernels();
 
   float squares = 0;
-#pragma unroll 4
-  for (int col = threadIdx.x * 4; col < width; col += kThreads * 4) {
+#pragma unroll 1
+  for (int col = first_col; col < width; col += blockDim.x * 4) {
     const Quad x = updated_quad(op.x, pending, row, stream, width, col);
     kept[col / 4] = x;
     squares += x.squares();
   }
   const float scale = inverse_rms(block_sum(squares), width, op.epsilon);
-  for (int col = threadIdx.x * 4; col < width; col += kThreads * 4) {
+#pragma unroll 1
+  for (int col = first_col; col < width; col += blockDim.x * 4) {
     Quad x = kept[col / 4];
-    const Quad gain = load_quad(op.gain + first + col);
+    if (col != first_col) gain = load_quad(op.gain + first + col);
     if (pending.update) store_quad(op.x, row, first + col, x);
     for (int i = 0; i < 4; ++i) x[i] *= scale * gain[i];
     store_quad(op.out, row, first + col, x);
@@ -49,9 +53,12 @@ __global__ void gather_rows(GatherRows op) {
   op.out.row<float>(blockIdx.x)[col] = op.x.row<float>(op.indices[blockIdx.x])[col];
 }
 
-void need_quads(int width) { need(width % 4 == 0, "a hidden size that is a multiple of 4"); }
-
 }  // namespace
+
+int quad_threads(int width) {
+  need(width % 4 == 0, "a hidden size that is a multiple of 4");
+  return std::min<int>(round_up(width / 4, kWarp), 1024);
+}
 
 int compiled_architecture() {
   cudaFuncAttributes any_kernel{};
@@ -60,16 +67,15 @@ int compiled_architecture() {
 }
 
 void run(const Accumulate& op, Launcher& launcher) {
-  need_quads(op.update.cols);
-  launcher.launch(accumulate, {blocks(op.update.rows, op.residual.cols / op.update.cols), kThreads},
-                  op);
+  const int width = op.update.cols;
+  launcher.launch(accumulate,
+                  {blocks(op.update.rows, op.residual.cols / width), quad_threads(width)}, op);
 }
 
 void norm_streams(const Norm& op, int streams, const Accumulate& pending, Launcher& launcher) {
   const int width = op.x.cols / streams;
-  need_quads(width);
-  launcher.launch(norm, {blocks(int64_t{op.x.rows} * streams), kThreads, width * sizeof(float)}, op,
-                  pending, streams);
+  const Grid grid{blocks(int64_t{op.x.rows} * streams), quad_threads(width), width * sizeof(float)};
+  launcher.launch(norm, grid, op, pending, streams);
 }
 
 void run(const Norm& op, Launcher& launcher, const Accumulate& pending) {

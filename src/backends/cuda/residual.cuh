@@ -19,6 +19,9 @@ __device__ inline Quad updated_quad(const Tensor& residual, const Accumulate& pe
   return x;
 }
 
+/// Threads for a row, with four values each, so that all their loads share one trip to memory.
+int quad_threads(int width);
+
 /// Applies `pending`, then `op` to each of `streams` slices of a row.
 void norm_streams(const Norm& op, int streams, const Accumulate& pending, Launcher& launcher);
 
