@@ -1,10 +1,9 @@
 // Gated delta rule, token by token in float32, optionally with the convolution before it and the
 // gated norm after it.
 // Mapping:  four warps own a quarter of one head of one run: 32 columns of the state. A thread
-// keeps
-//           8 rows of 4 columns in registers for the whole run. Tokens come in batches of up to
-//           four. Three warps fetch a batch's q, k and v, and each token's gates and output belong
-//           to one warp.
+//           keeps 8 rows of 4 columns in registers for the whole run. Tokens come in batches of up
+//           to four. Three warps fetch a batch's q, k and v, and each token's gates and output
+//           belong to one warp.
 // Sync:     S^T k and S^T q are taken together, before the update, so one barrier serves a token.
 //           Only the norm joins a head's quarters: they are the blocks of a cluster where there are
 //           clusters, and otherwise share a block.
@@ -291,7 +290,7 @@ __global__ void __maxnreg__(kForm != Form::kPlain && kTokens > 1 ? 128 : 96)
     step(const __grid_constant__ GatedDelta op, const __grid_constant__ Conv conv,
          const __grid_constant__ GatedNorm norm) {
   constexpr bool kFused = kForm == Form::kFused;
-  if constexpr (kTokens == 1) let_next_kernel_start();
+  let_next_kernel_start();
   const Run run = op.table.runs[blockIdx.y];
   const Place place;
   const Channels channels(op.heads, place);
@@ -322,8 +321,6 @@ __global__ void __maxnreg__(kForm != Form::kPlain && kTokens > 1 ? 128 : 96)
   prefetch_line(op.b.row<float>(run.first_row) + place.head);
   prefetch_line(Element(input, run.first_row, channels.col).halves);
   await_earlier_kernels();
-  // Blocks that start earlier crowd onto a few multiprocessors, which several tokens would feel.
-  if constexpr (kTokens > 1) let_next_kernel_start();
 
   // The small loads go first, so that the work on them overlaps the arrival of the state.
   Batch<kForm, kTokens> batch;

@@ -1,7 +1,8 @@
-// Which weight formats have prefill loops of their own.
+// Which weight formats have loops or kernels of their own.
 //
-// Such a loop takes ten seconds to compile, and a branch in it costs as much as decoding a tile. So
-// the formats that hold most of the popular files have one each, and the rare ones share another.
+// A prefill loop takes ten seconds to compile, and a branch in it costs as much as decoding a tile.
+// So the formats that hold most of the popular files have one each, and the rare ones share
+// another.
 #pragma once
 
 #include "formats/weight_formats.h"
@@ -46,5 +47,43 @@ __device__ __forceinline__ void with_own_format(Found found, WeightType type, Vi
     visit(found);
   }
 }
+
+// A decode kernel for every format is ten times as long as one for two, and needs more registers.
+// So each has two forms, which differ in one of these lists.
+
+struct AnyFormat {
+  static constexpr bool kUsual = false;
+
+  template <class Visit>
+  __device__ static void with(WeightType type, Visit visit) {
+    with_format(type, [&]<class F>(F format) {
+      if constexpr (F::kType != WeightType::kF32) visit(format);  // which is read as BF16
+    });
+  }
+};
+
+/// The likeliest comes first.
+template <class First, class... Others>
+struct UsualFormats {
+  static constexpr bool kUsual = true;
+
+  static bool has(WeightType type) {
+    return ((type == First::kType) || ... || (type == Others::kType));
+  }
+
+  template <class Visit>
+  __device__ static void with(WeightType type, Visit visit) {
+    if constexpr (sizeof...(Others) > 0) {
+      if (type != First::kType) [[unlikely]] {
+        return UsualFormats<Others...>::with(type, visit);
+      }
+    }
+    visit(First{});
+  }
+};
+
+using UsualDense = UsualFormats<format::Q8_0, format::BF16>;
+using UsualGates = UsualFormats<format::Q4_0, format::Q4_K, format::Q8_0>;
+using UsualDowns = UsualFormats<format::Q4_0, format::Q8_0, format::IQ4_NL>;
 
 }  // namespace godwit::cuda

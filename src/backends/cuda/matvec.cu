@@ -1,8 +1,7 @@
 // Linear, when decoding.
 // Mapping:  a block owns a few strips of one projection for up to 8 tokens, and a warp a whole
-// strip
-//           or a part of its columns. Blocks that read the same strips are neighbours, so more
-//           tokens cost no more memory traffic.
+//           strip or a part of its columns. Blocks that read the same strips are neighbours, so
+//           more tokens cost no more memory traffic.
 // Sync:     a barrier once the tokens are staged, and one before a strip's parts are added.
 // Roofline: every weight is read once, so memory bound: 15 us for the 45 MB of a delta-net input.
 #include "backends/cuda/products.cuh"
@@ -29,7 +28,8 @@ struct Projections {
   Projection each[Linear::kMaxProjections];
 };
 
-__global__ void __launch_bounds__(kThreads, 4) project(const __grid_constant__ Projections op) {
+template <class Formats>
+__global__ void __maxnreg__(kRegisters<Formats>) project(const __grid_constant__ Projections op) {
   const int place = blockIdx.y + gridDim.y * blockIdx.z;
   int which = 0;
 #pragma unroll
@@ -38,11 +38,13 @@ __global__ void __launch_bounds__(kThreads, 4) project(const __grid_constant__ P
   const int shift = own.parts_shift;
   const int parts = 1 << shift;
   const int first_strip = (place - own.first_block) * kMatvecWarps >> shift;
-  const int strip = first_strip + (warp_id() >> shift);
+  const int warp = uniform_warp();
+  const int strip = first_strip + (warp >> shift);
   const bool has_strip = strip * kStripRows < own.out.cols;
 
-  WeightStream stream(op.fetching, own.slicing, has_strip ? warp_id() & parts - 1 : parts);
-  stream.start_early(own.weight + int64_t{strip} * own.slicing.bytes);
+  WeightStream<Formats> stream(op.fetching, own.slicing, warp,
+                               has_strip ? warp & parts - 1 : parts);
+  stream.start_early(own.weight + own.slicing.strip_offset(strip));
   const int first_row = op.groups.first(blockIdx.x);
   const int count = op.groups.tokens(blockIdx.x);
   const TokenCopy tokens(token_space(op.fetching), op.x, first_row, count, threadIdx.x, kThreads);
@@ -101,7 +103,8 @@ void matvec(const Linear& op, Launcher& launcher) {
   // Blocks past the last find no strip.
   const int layers = ceil_div(count, UINT16_MAX);
   const size_t shared_bytes = projections.fetching.shared_bytes + groups.shared_bytes;
-  launcher.launch(project,
+  const bool is_usual = suits<UsualDense>(projections.fetching, slicings);
+  launcher.launch(is_usual ? project<UsualDense> : project<AnyFormat>,
                   {blocks(groups.count, ceil_div(count, layers), layers), kThreads, shared_bytes},
                   projections);
 }

@@ -1,8 +1,7 @@
 // The expert mixture in two launches, when decoding. The first also serves a dense MLP.
 // Mapping:  a block of `expand` owns a few matching strips of one expert's gate and up, for one
-// row,
-//           whose routing it works out for itself. A block of `contract` owns one strip of one
-//           row's output, and its warps take the experts.
+//           row, whose routing it works out for itself. A block of `contract` owns one strip of
+//           one row's output, and its warps take the experts.
 // Sync:     one more block for each row writes where its down matrices lie, and only then lets
 //           `contract` start, which fetches them while `expand` finishes.
 // Roofline: memory bound: 11 us for the 33 MB of ten experts and the shared one.
@@ -17,8 +16,6 @@ namespace {
 constexpr int kThreads = kMatvecWarps * kWarp;
 constexpr int kHalf = kMatvecWarps / 2;
 static_assert(Routing::kThreads == kThreads);
-
-using ExpertStream = WeightStream<WeightType::kQ4_0>;
 
 /// hidden = silu(gate x) * up x, for a dense MLP or for the routed experts.
 struct Widening {
@@ -50,7 +47,6 @@ struct Expansion {
   const void** chosen_downs = nullptr;  ///< [rows * used]
   Fetching fetching;
   int dense_blocks = 0;
-  int routed_turn_cycles = 0;
 };
 
 /// Starts copying a table of addresses to shared memory, with half the block.
@@ -80,6 +76,7 @@ __device__ void announce_choices(const Expansion& op, Routing& routing, int row)
 
 // The announcing blocks come first, then the dense ones, which need not wait for the router to ask
 // for their weights.
+template <class Formats>
 __global__ void __launch_bounds__(kThreads, 3) expand(const __grid_constant__ Expansion op) {
   BFloat16* const token_rows = token_space(op.fetching);
   auto& routing = *settled_shared(reinterpret_cast<Routing*>(token_rows + token_stride(op.x.cols)));
@@ -95,13 +92,14 @@ __global__ void __launch_bounds__(kThreads, 3) expand(const __grid_constant__ Ex
   const int first_row = is_routed ? unsigned(choice) / op.route.ids.cols : op.groups.first(choice);
   const int count = is_routed ? 1 : op.groups.tokens(choice);
 
-  const int side = warp_id() / kHalf;
-  const int warp = warp_id() % kHalf;
+  const unsigned warp_in_block = uniform_warp();
+  const int side = warp_in_block / kHalf;
+  const int warp = warp_in_block % kHalf;
   const int parts = 1 << own.parts_shift;
   const int strip = (block * kHalf + warp) >> own.parts_shift;
-  const int64_t offset = int64_t{strip} * own.slicings[side].bytes;
-  ExpertStream stream(op.fetching, own.slicings[side],
-                      strip * kStripRows < own.hidden.cols ? warp & parts - 1 : parts);
+  const int64_t offset = own.slicings[side].strip_offset(strip);
+  WeightStream<Formats> stream(op.fetching, own.slicings[side], warp_in_block,
+                               strip * kStripRows < own.hidden.cols ? warp & parts - 1 : parts);
   const auto* table = static_cast<const void* const*>(own.matrices[side]);
   auto* const near_table =
       settled_shared(reinterpret_cast<const void**>(&routing + 1) + side * op.experts);
@@ -135,7 +133,7 @@ __global__ void __launch_bounds__(kThreads, 3) expand(const __grid_constant__ Ex
   __syncthreads();
   if (is_routed) {
     if (op.route.logits) matrix = near_table[routing.chosen[slot]];
-    stream.start(static_cast<const std::byte*>(matrix) + offset, op.routed_turn_cycles);
+    stream.start(static_cast<const std::byte*>(matrix) + offset);
   }
   stream.multiply();
   __syncthreads();
@@ -163,20 +161,21 @@ struct Contraction {
   Fetching fetching;
 };
 
-__global__ void __launch_bounds__(kThreadsOf64Registers)
-    contract(const __grid_constant__ Contraction op) {
+template <class Formats>
+__global__ void __maxnreg__(kRegisters<Formats>) contract(const __grid_constant__ Contraction op) {
   const int row = blockIdx.x;
   const int strip = blockIdx.y;
   const int used = op.kinds[0].weights.cols;
-  BFloat16* const token_row = token_space(op.fetching) + warp_id() * op.token_stride;
-  auto* const product = reinterpret_cast<float*>(warp_buffer(op.fetching, warp_id())) + lane_id();
+  const int warp = uniform_warp();
+  BFloat16* const token_row = token_space(op.fetching) + warp * op.token_stride;
+  auto* const product = reinterpret_cast<float*>(warp_buffer(op.fetching, warp)) + lane_id();
   const StripSums sums(op.fetching, 0, 0, lane_id());
   const int col = strip * kStripRows + threadIdx.x;
   auto* const to = settled_global(op.out.row<uint16_t>(row) + col);
 
   float sum = 0;
 #pragma unroll 1
-  for (int slot = warp_id();;) {
+  for (int slot = warp;;) {
     const bool is_shared = slot >= used;
     const Contraction::Kind& own = op.kinds[is_shared];
     const int choice = is_shared ? row : row * used + slot;
@@ -185,11 +184,11 @@ __global__ void __launch_bounds__(kThreadsOf64Registers)
       down = reinterpret_cast<const void*>(
           __ldcg(reinterpret_cast<const unsigned long long*>(op.chosen_downs) + choice));
     }
-    ExpertStream stream(op.fetching, own.slicing, max(slot - used, 0));
+    WeightStream<Formats> stream(op.fetching, own.slicing, warp, max(slot - used, 0));
     const TokenCopy hidden(token_row, own.hidden, choice, 1, lane_id(), kWarp);
     stream.aim(token_row, own.hidden.cols, 1);
     const float* weight = settled_global(own.weights.row<float>(0) + choice);
-    stream.start_early(static_cast<const std::byte*>(down) + int64_t{strip} * own.slicing.bytes);
+    stream.start_early(static_cast<const std::byte*>(down) + own.slicing.strip_offset(strip));
     await_earlier_kernels();
 
     const float given = *weight;
@@ -200,8 +199,7 @@ __global__ void __launch_bounds__(kThreadsOf64Registers)
     __syncwarp();
     sum = fmaf(is_shared ? sigmoid(given) : given, *product, sum);
     slot += op.fetching.warps;
-    if (slot >= op.slots) [[likely]]
-      break;
+    if (Formats::kUsual || slot >= op.slots) break;
     stream.close();
   }
   *product = sum;
@@ -226,14 +224,13 @@ void launch_expand(Expansion op, Launcher& launcher) {
       std::max<int>(op.groups.shared_bytes, op.route.logits ? routing_bytes : 0);
   Slicing* const slicings[] = {&dense.slicings[0], &dense.slicings[1], &routed.slicings[0],
                                &routed.slicings[1]};
-  op.fetching =
-      plan_fetching({kMatvecWarps, other_bytes, op.dense_blocks, op.x.rows}, slicings, queue);
-  op.routed_turn_cycles = turn_cycles(routed_blocks, routed.slicings[0].chunk_bytes, queue);
-  // `contract` needs a trip to memory before it can ask for anything, so it starts at once.
-  if (routed_blocks > 0) op.fetching.lead_bytes = INT32_MAX;
+  op.fetching = plan_fetching(
+      {kMatvecWarps, other_bytes, op.dense_blocks, op.x.rows, routed_blocks}, slicings, queue);
   const int count = op.route.ids.rows + op.dense_blocks + routed_blocks;
   const size_t shared_bytes = op.fetching.shared_bytes + other_bytes;
-  launcher.launch(expand, {blocks(count), kThreads, shared_bytes}, op);
+  const bool is_usual = suits<UsualGates>(op.fetching, slicings);
+  launcher.launch(is_usual ? expand<UsualGates> : expand<AnyFormat>,
+                  {blocks(count), kThreads, shared_bytes}, op);
 }
 
 void launch_contract(const Experts& op, const Expansion& expansion, Launcher& launcher) {
@@ -258,8 +255,10 @@ void launch_contract(const Experts& op, const Expansion& expansion, Launcher& la
   contraction.fetching = plan_fetching(
       {warps, other_bytes, int64_t{op.out.rows} * shared.count(), op.out.rows}, slicings, queue);
   const size_t shared_bytes = contraction.fetching.shared_bytes + other_bytes;
-  launcher.launch(contract, {blocks(op.out.rows, shared.count()), warps * kWarp, shared_bytes},
-                  contraction);
+  const bool is_usual =
+      warps == contraction.slots && suits<UsualDowns>(contraction.fetching, slicings);
+  launcher.launch(is_usual ? contract<UsualDowns> : contract<AnyFormat>,
+                  {blocks(op.out.rows, shared.count()), warps * kWarp, shared_bytes}, contraction);
 }
 
 }  // namespace
@@ -274,7 +273,8 @@ void matvec_swiglu(const Tensor& x, const SwiGlu<Weight>& weights, const Tensor&
 
 void route_and_mix_experts(const Route& route, const Experts& op, Launcher& launcher) {
   // Every block has room for the shared expert's tokens, and more would leave none for a second.
-  constexpr int kTokenRoom = 21 << 10;
+  // Up to a group's worth of rows, it is faster still to give each row blocks of its own.
+  const int token_room = op.x.rows > kMatvecTokens ? 21 << 10 : 0;
   const Queue& queue = launcher.queue();
   const int choices = op.x.rows * op.ids.cols;
   const SwiGlu<Strips> shared = strips_of(op.shared);
@@ -285,7 +285,7 @@ void route_and_mix_experts(const Route& route, const Experts& op, Launcher& laun
                     bytes, queue);
   };
   const Expansion expansion{.x = op.x,
-                            .groups = {op.x.rows, op.x.cols, kTokenRoom},
+                            .groups = {op.x.rows, op.x.cols, token_room},
                             .widenings = {widening(shared, op.x.rows), widening(routed, choices)},
                             .route = route,
                             .experts = op.routed.gate.count,

@@ -11,8 +11,8 @@ constexpr int kChunkBytes = 5760;
 constexpr int kSumsBytes = kMatvecTokens * 16 * sizeof(float);
 /// What the GPU sets aside for each block.
 constexpr int kReservedBytes = 1024;
-/// A launch asks for all its weights before the wait if they are this few: memory has that long.
-constexpr int kMaxEarlyBytes = 20'000'000;
+/// Beside several rows' tokens or a routing, two blocks with larger rings keep other kernels out.
+constexpr int kSmallRingBytes = 8704;
 
 /// What memory delivers in one cycle of a multiprocessor. It only sets a pace, so the first GPU's
 /// figure serves for all.
@@ -33,19 +33,34 @@ double bytes_per_cycle() {
   return rate;
 }
 
-/// Two chunks, or less where that lets a second block in.
-int buffer_bytes(const BlockPlan& blocks, const Queue& queue) {
-  const int most = max_warp_stride(queue) - Fetching::kBarrierBytes;
+bool start_together(int64_t blocks, const Queue& queue) {
+  return blocks <= int64_t{2} * queue.multiprocessors;
+}
+
+/// How long memory takes to deliver a chunk to each of so many blocks, or 0 if they are too many
+/// to start together and so need no pacing.
+int turn_cycles(int64_t blocks, int chunk_bytes, const Queue& queue) {
+  if (!queue.clusters || !start_together(blocks, queue)) return 0;
+  return static_cast<int>(static_cast<double>(blocks * chunk_bytes) / bytes_per_cycle());
+}
+
+/// Two chunks, or less where that lets another block in.
+int buffer_bytes(const BlockPlan& blocks, int part_bytes, const Queue& queue) {
+  // A late block asks for nothing until it has routed its row, so others must fill that time.
+  if (!start_together(blocks.late_blocks, queue)) return std::min(kChunkBytes, part_bytes);
+  int most = max_warp_stride(queue) - Fetching::kBarrierBytes;
+  const bool is_crowded = blocks.late_blocks > 0 || (blocks.rows > 1 && part_bytes > most);
+  if (is_crowded) most = std::min(most, kSmallRingBytes);
   const int half = static_cast<int>(queue.shared_bytes - kReservedBytes) / 2;
   const int room = (half - blocks.other_shared_bytes) / blocks.warps - Fetching::kBarrierBytes;
-  return room < kChunkBytes ? most : std::min(most, room / 128 * 128);
+  return std::min(room < kChunkBytes ? most : std::min(most, room / 128 * 128), part_bytes);
 }
 
 /// Grows a slicing's chunks from one span to what suits the buffer.
 void fit_ring(Slicing& slicing, int buffer) {
   const bool fits = slicing.part_bytes <= buffer;
   const int wanted = std::min(kChunkBytes, fits ? buffer : buffer / 2);
-  const int spans = std::max(1, wanted / slicing.chunk_bytes);
+  const int spans = slicing.gaps ? 1 : std::max(1, wanted / slicing.chunk_bytes);
   slicing.chunk_tiles *= spans;
   slicing.chunk_bytes *= spans;
   const int chunks =
@@ -75,8 +90,7 @@ Slicing::Slicing(int span_tiles, int span_bytes, int spans, WeightType weight_ty
 
 int strip_parts_shift(int strip_bytes, double launch_bytes, int most, const Queue& queue) {
   const double fair_bytes = launch_bytes / (queue.multiprocessors * kMatvecWarps);
-  constexpr int kMostPercent = 130;
-  const double parts = std::clamp<double>(kMostPercent * strip_bytes / (100 * fair_bytes), 1, most);
+  const double parts = std::clamp<double>(2 * strip_bytes / fair_bytes, 1, most);
   return std::bit_width(static_cast<unsigned>(parts)) - 1;
 }
 
@@ -84,30 +98,35 @@ int max_warp_stride(const Queue& queue) {
   return Fetching::kBarrierBytes + (queue.clusters ? 2 : 1) * kChunkBytes;
 }
 
-int turn_cycles(int64_t blocks, int chunk_bytes, const Queue& queue) {
-  if (!queue.clusters || blocks > 2 * queue.multiprocessors) return 0;
-  return static_cast<int>(static_cast<double>(blocks * chunk_bytes) / bytes_per_cycle());
+size_t bytes_to_spread(size_t bytes, int64_t blocks, const Queue& queue) {
+  if (!queue.clusters || blocks > queue.multiprocessors) return bytes;
+  return std::max(bytes, queue.shared_bytes / 2);
 }
 
 Fetching plan_fetching(const BlockPlan& blocks, std::span<Slicing* const> slicings,
                        const Queue& queue) {
   int longest = kSumsBytes;
   for (const Slicing* slicing : slicings) longest = std::max(longest, slicing->part_bytes);
-  const int buffer = std::min(buffer_bytes(blocks, queue), longest);
+  const int buffer = buffer_bytes(blocks, longest, queue);
   int chunk = 0;
+  int ring = kSumsBytes;
+  int barriers = 0;
   for (Slicing* slicing : slicings) {
     if (slicing->bytes == 0) continue;
     fit_ring(*slicing, buffer);
     chunk = std::max(chunk, std::min(slicing->chunk_bytes, slicing->part_bytes));
+    ring = std::max(ring, std::min(slicing->ring_bytes, slicing->part_bytes));
+    barriers = std::max(barriers, slicing->ring_bytes / slicing->chunk_bytes);
   }
-  const int stride = Fetching::kBarrierBytes + buffer;
-  const int turn = turn_cycles(blocks.early_blocks, chunk, queue);
+  const int stride = Fetching::kBarrierBytes + ring;
+  // A launch that has to refill its rings loses more by starting slowly than the one before gains.
+  const int haste = longest >= 2 * ring ? 2 : 1;
   return {.warps = blocks.warps,
           .warp_stride = stride,
           .shared_bytes = blocks.warps * stride,
-          .turn_cycles = turn,
+          .turn_cycles = turn_cycles(blocks.early_blocks, chunk, queue) / haste,
+          .barriers = barriers,
           .bulk = queue.clusters,
-          .all_early = turn > 0 && blocks.early_blocks * blocks.warps * longest < kMaxEarlyBytes,
           .read_once = blocks.rows <= kMatvecTokens};
 }
 

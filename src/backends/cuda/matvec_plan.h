@@ -37,13 +37,19 @@ struct Slicing {
   int part_tiles = 0, part_bytes = 0;
   int chunk_tiles = 0, chunk_bytes = 0;
   int ring_bytes = 0;  ///< whole chunks, though a lone part's last may be short
+  int gaps = 0;        ///< 1 if every tile is followed by as many bytes that are not fetched
 
   Slicing() = default;
   Slicing(int span_tiles, int span_bytes, int spans, WeightType weight_type, int parts);
+
+  GODWIT_HOST_DEVICE int64_t strip_offset(int strip) const {
+    return int64_t{strip} * (bytes << gaps);
+  }
 };
 
-/// How many warps share a strip, as a power of two: enough for about a block on each multiprocessor
-/// if the launch reads `launch_bytes`. The order of sums follows, so rows must not count.
+/// How many warps share a strip, as a power of two: enough for up to two blocks on each
+/// multiprocessor if the launch reads `launch_bytes`, since one cannot multiply as fast as memory
+/// delivers. The order of sums follows, so rows must not count.
 int strip_parts_shift(int strip_bytes, double launch_bytes, int most, const Queue& queue);
 
 /// What a launch's blocks are like.
@@ -52,6 +58,7 @@ struct BlockPlan {
   int other_shared_bytes = 0;
   int64_t early_blocks = 0;  ///< those that know their weights before the wait
   int rows = 0;
+  int64_t late_blocks = 0;  ///< the others
 };
 
 /// How the warps of a launch fetch their weights. None of it changes a result.
@@ -62,15 +69,14 @@ struct Fetching {
   int warps = 0;
   int warp_stride = 0, shared_bytes = 0;
   int turn_cycles = 0;  ///< before the wait, between one warp's request and the next one's
-  int lead_bytes = 0;   ///< what a warp may still have to ask for when the next kernel starts
+  int barriers = 0;     ///< as many as the longest ring has chunks
   bool bulk = false;
-  bool all_early = false;  ///< what the ring cannot hold waits in L2
   bool read_once = false;
 };
 
-/// How long memory takes to deliver a chunk to each of so many blocks, or 0 if they are too many
-/// to start together and so need no pacing.
-int turn_cycles(int64_t blocks, int chunk_bytes, const Queue& queue);
+/// Shared memory for blocks that need `bytes`, and are to have a multiprocessor each if there are
+/// enough. Those that start early would otherwise crowd where the kernel before left room.
+size_t bytes_to_spread(size_t bytes, int64_t blocks, const Queue& queue);
 
 /// Fetching::warp_stride is at most this.
 int max_warp_stride(const Queue& queue);

@@ -115,8 +115,8 @@ struct Lowering {
 
 // A block multiplies one stream by its columns of one strip. The product is linear, so the rms is
 // divided out afterwards and the prologue needs no reduction. kBatch tokens share a trip to memory.
-template <int kBatch>
-__global__ void __launch_bounds__(kThreads, kBatch > 1 ? 2 : 3)
+template <class Formats, int kBatch>
+__global__ void __maxnreg__(kBatch > 1 ? 96 : 64)
     project_down(const __grid_constant__ DecodeMix mix, const __grid_constant__ Lowering lowering) {
   __shared__ float squares[kMatvecTokens][kWarps];
   const int width = mix.out.cols;
@@ -125,8 +125,9 @@ __global__ void __launch_bounds__(kThreads, kBatch > 1 ? 2 : 3)
   const bool is_inject = piece >= 0;
   const Slicing& slicing = lowering.slicings[is_inject];
   const int run = (is_inject ? 0 : blockIdx.x * mix.streams) + stream;
-  WeightStream weights(mix.fetching, slicing, max(piece, 0) * kWarps + warp_id());
-  weights.start_early(lowering.matrices[is_inject] + int64_t{run} * slicing.bytes);
+  const int warp = uniform_warp();
+  WeightStream<Formats> weights(mix.fetching, slicing, warp, max(piece, 0) * kWarps + warp);
+  weights.start_early(lowering.matrices[is_inject] + slicing.strip_offset(run));
 
   const int first_row = mix.groups.first(blockIdx.z);
   const int count = kBatch > 1 ? mix.groups.tokens(blockIdx.z) : 1;
@@ -239,10 +240,12 @@ __device__ void update_and_norm(const DecodeMix& mix, int strips_shift, int firs
 }
 
 /// Leaves the gates' logits, a strip's for each warp.
+template <class Formats>
 __device__ void project_up(const DecodeMix& mix, const Gating& gating, int first_row, int count) {
   const int shift = gating.strips_shift;
-  const int strip = (warp_id() >> shift) * (mix.out.cols / kStripRows) + (blockIdx.x << shift) +
-                    (warp_id() & shift);
+  const int warp = uniform_warp();
+  const int strip =
+      (warp >> shift) * (mix.out.cols / kStripRows) + (blockIdx.x << shift) + (warp & shift);
   const int first_token = threadIdx.x / gating.token_threads;
   const int first_col = threadIdx.x % gating.token_threads * 4;
   const int stride = token_stride(mix.rank);
@@ -265,9 +268,9 @@ __device__ void project_up(const DecodeMix& mix, const Gating& gating, int first
     }
     asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
   };
-  const bool multiplies = warp_id() < mix.fetching.warps;
-  WeightStream weights(mix.fetching, gating.slicing, 0, multiplies);
-  if (multiplies) weights.start_early(gating.up + int64_t{strip} * gating.slicing.bytes);
+  const bool multiplies = warp < mix.fetching.warps;
+  WeightStream<Formats> weights(mix.fetching, gating.slicing, warp, 0, multiplies);
+  if (multiplies) weights.start_early(gating.up + gating.slicing.strip_offset(strip));
   weights.aim(token_space(mix.fetching), mix.rank, count);
   prepare_input();
   if (multiplies) weights.multiply();
@@ -275,7 +278,8 @@ __device__ void project_up(const DecodeMix& mix, const Gating& gating, int first
 
 // A block owns one or two strips' worth of columns of the output and of every stream. Its last two
 // warps norm those while the others work out the gates. One more block finishes `inject`.
-__global__ void __launch_bounds__(kThreadsOf64Registers)
+template <class Formats>
+__global__ void __maxnreg__(kRegisters<Formats>)
     gate_streams(const __grid_constant__ DecodeMix mix, const __grid_constant__ Gating gating) {
   __shared__ alignas(16) Normed normed;
   const int first_row = mix.groups.first(blockIdx.y);
@@ -290,8 +294,8 @@ __global__ void __launch_bounds__(kThreadsOf64Registers)
   const float* values = settled_shared(&normed[0][0] + token * std::size(normed[0]) + col);
   auto* const to =
       settled_global(mix.out.row<uint16_t>(first_row + token) + blockIdx.x * cols + col);
-  if (threadIdx.x < kThreads) {
-    project_up(mix, gating, first_row, count);
+  if (uniform_warp() < kWarps) {
+    project_up<Formats>(mix, gating, first_row, count);
   } else {
     update_and_norm(mix, shift, first_row, count, normed);
   }
@@ -326,8 +330,11 @@ void launch_project_down(DecodeMix mix, const Strips& down, const Strips& inject
   const int64_t count = int64_t{per_stream} * mix.streams * mix.groups.count;
   mix.fetching =
       plan_fetching({kWarps, mix.groups.shared_bytes, count, rows}, slicings, launcher.queue());
-  const size_t shared_bytes = mix.fetching.shared_bytes + mix.groups.shared_bytes;
-  launcher.launch(rows > 1 ? project_down<4> : project_down<1>,
+  size_t shared_bytes = mix.fetching.shared_bytes + mix.groups.shared_bytes;
+  // There is room to spread only one of the two kernels. This one's prologue grows with the rows.
+  if (rows > 1) shared_bytes = bytes_to_spread(shared_bytes, count, launcher.queue());
+  const auto usual = rows > 1 ? project_down<UsualDense, 4> : project_down<UsualDense, 1>;
+  launcher.launch(suits<UsualDense>(mix.fetching, slicings) ? usual : project_down<AnyFormat, 4>,
                   {blocks(per_stream, mix.streams, mix.groups.count), kThreads, shared_bytes}, mix,
                   lowering);
 }
@@ -344,8 +351,10 @@ void launch_gate_streams(DecodeMix mix, const Strips& up, Launcher& launcher) {
   mix.fetching = plan_fetching(
       {mix.streams << shift, mix.groups.shared_bytes, int64_t{count} * mix.groups.count, rows},
       slicings, launcher.queue());
-  const size_t shared_bytes = mix.fetching.shared_bytes + mix.groups.shared_bytes;
-  launcher.launch(gate_streams,
+  size_t shared_bytes = mix.fetching.shared_bytes + mix.groups.shared_bytes;
+  if (rows == 1) shared_bytes = bytes_to_spread(shared_bytes, count, launcher.queue());
+  const bool is_usual = suits<UsualDense>(mix.fetching, slicings);
+  launcher.launch(is_usual ? gate_streams<UsualDense> : gate_streams<AnyFormat>,
                   {blocks(count, mix.groups.count), kThreads + kUpdateThreads, shared_bytes}, mix,
                   gating);
 }

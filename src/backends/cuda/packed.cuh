@@ -108,9 +108,13 @@ struct Quantized {
   }
 };
 
+/// An F32 tile starts with the BF16 tile that it rounds to, which is all that fast products read.
+/// What rounding changed comes after that, as differences of the bits.
 template <class F>
 struct Plain {
   static constexpr int kSpanTiles = 1;
+  static constexpr bool kIsWide = F::kType == WeightType::kF32;
+  static constexpr uint32_t kQuietNan = 0x7fc00000;
 
   using Value = typename F::Block;
   using Raw = LaneWords<8 * sizeof(Value)>;
@@ -124,20 +128,29 @@ struct Plain {
   }
 
   __device__ static void store(std::byte* strip, int tile, int lane, const TileSource<F>& source) {
-    constexpr int kBits = 8 * sizeof(Value);
     Raw raw{};
 #pragma unroll
     for (int i = 0; i < 2 * kTilePairs; ++i) {
       const Value* value = source.block(pair_row(lane, i / 2), pair_col(lane, i / 2) + i % 2);
       if (!value) continue;
-      raw.words[i * kBits / 32] |= uint32_t{bits_as<BitsOf<Value>>(*value)} << i * kBits % 32;
+      uint32_t bits = bits_as<BitsOf<Value>>(*value);
+      if constexpr (kIsWide) {
+        if (isnan(*value)) bits = kQuietNan;  // or rounding might carry it to zero
+        raw.words[kTilePairs + i / 2] |= (bits & 0xffff) << i % 2 * 16;
+        bits = (bits + 0x8000) >> 16;
+      }
+      raw.words[i / 2] |= bits << i % 2 * 16;
     }
     raw.store(strip + tile_offset(tile), lane);
   }
 
   __device__ static float2 exact(const Raw& raw, int pair) {
-    if constexpr (F::kType == WeightType::kF32) {
-      return {__uint_as_float(raw.words[2 * pair]), __uint_as_float(raw.words[2 * pair + 1])};
+    if constexpr (kIsWide) {
+      const auto join = [&](int shift) {
+        const auto rest = static_cast<int16_t>(raw.words[kTilePairs + pair] >> shift);
+        return __uint_as_float((raw.words[pair] >> shift << 16) + rest);
+      };
+      return {join(0), join(16)};
     } else {
       return (F::kType == WeightType::kF16 ? unpack_f16 : unpack_bf16)(raw.words[pair]);
     }

@@ -117,7 +117,7 @@ __device__ void shrink_tile(const typename Packed<F>::Raw& raw, TileSteps& steps
     for (int pair = 0; pair < kTilePairs; ++pair) {
       const float2 values = Packed<F>::exact(raw, pair);
       steps[pair / 4][pair % 4] =
-          F::kType == WeightType::kBF16 ? raw.words[pair] : pack_bf16(values.x, values.y);
+          F::kType == WeightType::kF16 ? pack_bf16(values.x, values.y) : raw.words[pair];
     }
   }
 }

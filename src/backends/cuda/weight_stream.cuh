@@ -4,9 +4,9 @@
 // each token's sum has the same order whatever its neighbours.
 //
 // A step is a chain of short kernels, and memory must stay busy while they wait for each other. So
-// a warp asks for its weights before it waits for its input, and a kernel lets the next one start
-// once it has asked for nearly all of its own. It asks no faster than memory delivers: a backlog
-// would stall every load of the kernel that is running until it had drained.
+// a warp asks for its first weights before it waits for its input, and then lets the next kernel
+// start. It asks about as fast as memory delivers: a backlog would stall every load of the kernel
+// that is running until it had drained.
 //
 // With so few warps, and code that runs once, an instruction takes about 3 ns. So the host works
 // out what it can, and the kernels the rest before they wait.
@@ -18,15 +18,31 @@
 
 namespace godwit::cuda {
 
-/// A launch bound that leaves registers for the kernels before and after.
-inline constexpr int kThreadsOf64Registers = 1024;
+/// What a thread may take: few, to leave room for the kernels before and after, but no spills.
+template <class Formats>
+inline constexpr int kRegisters = Formats::kUsual ? 64 : 80;
+
+/// Whether a launch can take its kernel's form for these formats, which also needs bulk copies.
+template <class Formats>
+bool suits(const Fetching& fetching, std::span<Slicing* const> slicings) {
+  return fetching.bulk && std::ranges::all_of(slicings, [](const Slicing* slicing) {
+           return slicing->bytes == 0 || Formats::has(slicing->type);
+         });
+}
 
 /// One of `runs` equal runs of a strip's columns, in `parts`.
 inline Slicing slice(const Strips& weight, int parts, int runs = 1) {
-  Slicing slicing(weight.span_tiles, weight.span_bytes, weight.spans / runs, weight.type, parts);
+  const int gaps = weight.type == WeightType::kF32;  // see packing::Plain
+  Slicing slicing(weight.span_tiles, weight.span_bytes >> gaps, weight.spans / runs,
+                  gaps ? WeightType::kBF16 : weight.type, parts);
+  slicing.gaps = gaps;
   slicing.tiles = weight.tiles() / runs;  // the last span may end in padding
   return slicing;
 }
+
+/// warp_id(), which the compiler then knows to be the same in all lanes. What follows from it can
+/// stay in the registers that they share. The whole warp calls this.
+__device__ inline int uniform_warp() { return __shfl_sync(kAllLanes, warp_id(), 0); }
 
 // The compiler would rather compute a value where it is used. These make it keep a register.
 
@@ -93,27 +109,27 @@ class TokenCopy {
   int cols_, count_, first_, step_;
 };
 
-/// One part of a strip on its way through the calling warp's buffer, a ring of chunks. kUsual is
-/// the format that is tried first.
-template <WeightType kUsual = WeightType::kQ8_0>
+/// One part of a strip on its way through the calling warp's buffer, a ring of chunks.
+template <class Formats>
 class WeightStream {
  public:
   /// A part past the strip's last is empty.
-  __device__ WeightStream(const Fetching& fetching, const Slicing& slicing, int part,
+  __device__ WeightStream(const Fetching& fetching, const Slicing& slicing, int warp, int part,
                           bool has_buffer = true)
       : fetching_(fetching),
-        buffer_(settled_shared(warp_buffer(fetching, warp_id()))),
+        buffer_(settled_shared(warp_buffer(fetching, warp))),
+        warp_(warp),
         type_(settled(static_cast<int>(slicing.type))),
         first_tile_(part * slicing.part_tiles),
         tiles_(settled(min(slicing.tiles - first_tile_, slicing.part_tiles))),
         offset_(part * slicing.part_bytes),
         unrequested_(min(slicing.bytes - offset_, slicing.part_bytes)),
+        gaps_(slicing.gaps),
         chunk_tiles_(settled(slicing.chunk_tiles)),
         chunk_bytes_(settled(slicing.chunk_bytes)),
-        ring_bytes_(settled(slicing.ring_bytes)),
-        last_call_(settled(warp_id() == 0 ? fetching.lead_bytes : INT32_MIN)) {
-    if (!fetching.bulk || !has_buffer) return;
-    if (lane_id() < Fetching::kMaxChunks) barriers()[lane_id()].reset(1);
+        ring_bytes_(settled(slicing.ring_bytes)) {
+    if (!bulk() || !has_buffer) return;
+    if (lane_id() < fetching.barriers) barriers()[lane_id()].reset(1);
     // Weights that no other block reads should not push activations and code out of L2.
     uint64_t soon = 0;
     GODWIT_SM90("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(soon));
@@ -130,48 +146,31 @@ class WeightStream {
                         first_tile_ * kTileCols + lane_id() / 8 * 8);
   }
 
-  /// Fills the ring with one request of the block every `turn_cycles`, and has L2 fetch what else
-  /// lies within `reach` bytes.
-  __device__ void start(const std::byte* strip, int turn_cycles, int reach = 0) {
-    source_ = strip + offset_;
-    const std::byte* const first = source_;
-    const int bytes = unrequested_;
-    const int end = max(ring_bytes_, min(reach, bytes));
-    uint32_t due = uint32_t(clock()) + turn_cycles * warp_id();
+  /// Fills the ring, with one request of the block every `turn_cycles`.
+  __device__ void start(const std::byte* strip, int turn_cycles = 0) {
+    source_ = strip + (offset_ << gaps_);
+    uint32_t due = uint32_t(clock()) + turn_cycles * warp_;
     Barrier* barrier = barriers();
 #pragma unroll 1
-    for (int at = 0; at < end; at += chunk_bytes_) {
-      while (at < bytes && int(due - uint32_t(clock())) > 0) __nanosleep(32);
+    for (int at = 0; at < ring_bytes_; at += chunk_bytes_) {
+      while (unrequested_ > 0 && int(due - uint32_t(clock())) > 0) __nanosleep(32);
       due += turn_cycles * fetching_.warps;
-      if (at < ring_bytes_) {
-        request(buffer_ + at, *barrier++);
-      } else {
-        prefetch_chunk(first + at, min(bytes - at, chunk_bytes_));
-      }
+      request(buffer_ + at, *barrier++);
     }
+    if (warp_ == 0) let_next_kernel_start();
   }
 
   /// The same before the wait.
-  __device__ void start_early(const std::byte* strip) {
-    start(strip, fetching_.turn_cycles, fetching_.all_early ? INT32_MAX : 0);
-    if ((fetching_.all_early ? 0 : unrequested_) <= last_call_) let_next_kernel_start();
-  }
+  __device__ void start_early(const std::byte* strip) { start(strip, fetching_.turn_cycles); }
 
   /// Leaves the product in the warp's buffer: see StripSums.
   __device__ void multiply() {
     Sums chains[2] = {};
     float growth = 1;
-    const auto in_format = [&]<class F>(F) {
+    Formats::with(static_cast<WeightType>(type_), [&]<class F>(F) {
       growth = 1 / kShrink<F>;
       multiply_chunks<F>(chains);
-    };
-    if (type_ == static_cast<int>(kUsual)) [[likely]] {
-      with_format(kUsual, in_format);
-    } else {
-      with_format(static_cast<WeightType>(type_), [&]<class F>(F format) {
-        if constexpr (F::kType != kUsual) in_format(format);
-      });
-    }
+    });
     __syncwarp();
     float* to = reinterpret_cast<float*>(buffer_) + sum_col(0) * kStripRows + sum_row(0);
 #pragma unroll
@@ -182,8 +181,8 @@ class WeightStream {
 
   /// Comes before another stream takes the same buffer.
   __device__ void close() const {
-    if (fetching_.bulk) {
-      if (lane_id() < Fetching::kMaxChunks) {
+    if (bulk()) {
+      if (lane_id() < fetching_.barriers) {
         GODWIT_SM90("mbarrier.inval.shared.b64 [%0];" ::"r"(
             shared_address(barriers() + lane_id())) : "memory");
       }
@@ -193,6 +192,8 @@ class WeightStream {
   }
 
  private:
+  __device__ bool bulk() const { return Formats::kUsual || fetching_.bulk; }
+
   __device__ Barrier* barriers() const {
     return reinterpret_cast<Barrier*>(buffer_ - Fetching::kBarrierBytes);
   }
@@ -206,7 +207,6 @@ class WeightStream {
     const int lane = settled(lane_id());
 #pragma unroll 1
     while (tiles_ > 0) {
-      if (unrequested_ <= last_call_) let_next_kernel_start();
       await(*barrier, lap);
       const int tiles = min(tiles_, chunk_tiles_);
       for_each_tile<F>(buffer_ + at, tiles, lane, [&](auto shrink) {
@@ -222,8 +222,11 @@ class WeightStream {
       });
       tiles_ -= tiles;
       if (tiles_ == 0) break;
-      __syncwarp();
-      request(buffer_ + at, *barrier++);
+      if (unrequested_ > 0 || !bulk()) {
+        __syncwarp();
+        request(buffer_ + at, *barrier);
+      }
+      ++barrier;
       at += chunk_bytes_;
       if (at == ring_bytes_) at = 0, barrier = barriers(), ++lap;
     }
@@ -232,7 +235,7 @@ class WeightStream {
   /// Asks for the next chunk, if there is one.
   __device__ void request(std::byte* to, Barrier& barrier) {
     const int bytes = min(unrequested_, chunk_bytes_);
-    if (fetching_.bulk) [[likely]] {
+    if (bulk()) [[likely]] {
       if (bytes > 0) {
         GODWIT_SM90(
             "{.reg .pred p; elect.sync _|p, -1;"
@@ -246,19 +249,12 @@ class WeightStream {
       for (int i = lane_id() * 16; i < bytes; i += kWarp * 16) copy_async(to + i, source_ + i);
       commit_copies();
     }
-    source_ += chunk_bytes_;
+    source_ += chunk_bytes_ << gaps_;
     unrequested_ -= chunk_bytes_;
   }
 
-  __device__ void prefetch_chunk(const std::byte* from, int bytes) const {
-    GODWIT_SM90(
-        "{.reg .pred p; elect.sync _|p, -1; @p cp.async.bulk.prefetch.L2.global [%0], %1;}" ::"l"(
-            from),
-        "r"(bytes));
-  }
-
   __device__ void await(Barrier& barrier, int lap) const {
-    if (fetching_.bulk) [[likely]] {
+    if (bulk()) [[likely]] {
       return barrier.wait(lap);
     }
     if (ring_bytes_ > chunk_bytes_) {
@@ -271,9 +267,8 @@ class WeightStream {
 
   const Fetching& fetching_;
   std::byte* buffer_;
-  int type_, first_tile_, tiles_, offset_, unrequested_;
+  int warp_, type_, first_tile_, tiles_, offset_, unrequested_, gaps_;
   int chunk_tiles_, chunk_bytes_, ring_bytes_;
-  int last_call_;  ///< the next kernel may start once no more than this is unrequested
   uint64_t eviction_ = 0;
   const std::byte* source_ = nullptr;
   const BFloat16* x_ = nullptr;
