@@ -54,6 +54,9 @@ std::vector<MemoryPlan> plan_comparison(const PlannedModel& planned, PlanOptions
   // A cache of experts would take all the room, and each engine would have its own.
   for (MemoryPlan& plan : plans) {
     plan.capacity.cached_experts = 0;
+    // The engines share the model that the first plan loads.
+    plan.capacity.offloaded_layers = plans.front().capacity.offloaded_layers;
+    plan.capacity.maps_experts = plans.front().capacity.maps_experts;
     plan.expert_cache = ExpertCache::bytes(planned.outline(), plan.capacity);
   }
   size_t total = plans.front().weights + plans.front().reserve;

@@ -28,6 +28,10 @@ StepRunner::StepRunner(Backend& backend, const Model& model, const MemoryPlan& p
       workspace_(backend.allocate(std::max(plan.workspace, Arena::kAlignment))),
       memory_(model, plan.capacity, lasting_),
       host_inputs_(memory_.input_bytes()) {
+  const bool is_mapped =
+      !model.experts.empty() && !model.experts.front().stacks.front().mapped.empty();
+  require(!is_mapped || plan.capacity.maps_experts,
+          "the plan needs experts that the model left in their files");
   if (plan.capacity.has_expert_cache()) {
     offload_ = std::make_unique<Offload>(backend, model, plan.capacity, memory_.routed());
   }

@@ -25,6 +25,8 @@ std::unique_ptr<Checkpoint> mixed_checkpoint() {
 /// A random checkpoint whose experts have bytes behind them, as a file's do.
 class StoredExperts final : public Checkpoint {
  public:
+  bool is_damaged = false;
+
   const ModelConfig& config() const override { return random_->config(); }
   StoredMatrix matrix(const std::string& name, int64_t rows, int64_t cols) const override {
     return random_->matrix(name, rows, cols);
@@ -35,6 +37,9 @@ class StoredExperts final : public Checkpoint {
     std::vector<StoredMatrix> matrices = random_->experts(name, count, rows, cols);
     for (StoredMatrix& matrix : matrices) {
       matrix = random_matrix(matrix, random_->recipe(matrix).value(), pool);
+      // All ones is a NaN as a scale and as a weight.
+      if (is_damaged)
+        std::fill_n(const_cast<std::byte*>(matrix.data), matrix.bytes(), std::byte{0xff});
     }
     return matrices;
   }
@@ -153,6 +158,13 @@ TEST(Offload, SoDoMappedExperts) {
   expect_resident_replies(card, checkpoint, {{4, 2, kMapped, WeightType::kQ4_0}}, 4,
                           {.slots = 2, .kv = {.type = KvType::kK4V4}});
   EXPECT_ERROR(Rig(card, *mixed_checkpoint(), settings.front()), "no file to stay in");
+}
+
+TEST(Offload, MappedExpertsAreCheckedWhenTheyAreRead) {
+  Card card;
+  StoredExperts checkpoint;
+  checkpoint.is_damaged = true;
+  EXPECT_ERROR(Rig(card, checkpoint, {4, 5, kMapped}), "NaN");
 }
 
 /// To two prompts, each of which begins with a chunk that is long enough to stream.
@@ -417,6 +429,11 @@ TEST_F(OffloadPlan, LeavesExpertsInTheirFilesWhenNothingElseFits) {
   EXPECT_EQ(serve(engine, 4).back().error, "");
   EXPECT_EQ(card_.peak_device_bytes, plan.total() - plan.reserve);
   EXPECT_LE(plan.total(), plan.available);
+
+  MemoryPlan unmapped = plan;
+  unmapped.capacity.maps_experts = false;
+  unmapped.capacity.cached_experts = 0;
+  EXPECT_ERROR(Engine(card_, model, unmapped, "the-model"), "left in their files");
 }
 
 TEST_F(OffloadPlan, OffloadsNothingIfTheCacheWouldHoldItAll) {

@@ -27,6 +27,7 @@ Buffer map_huge_pages(size_t bytes) {
   void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (pages == MAP_FAILED) return nullptr;
   madvise(pages, bytes, MADV_HUGEPAGE);  // small pages are only slower
+  madvise(pages, bytes, MADV_DONTFORK);  // or a fork would copy every pinned page
   return {static_cast<std::byte*>(pages), [bytes](std::byte* start) { munmap(start, bytes); }};
 }
 
