@@ -13,7 +13,7 @@ constexpr int element_bytes(DType type) {
   return type == DType::kI64 ? 8 : 4;
 }
 
-/// How weights are stored. CUDA reads the types up to kIQ4_NL, and the CPU all of them.
+/// How weights are stored. Every device reads all of them.
 enum class WeightType : uint8_t {
   // With ggml's block layouts.
   kF32,

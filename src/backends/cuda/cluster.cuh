@@ -26,14 +26,6 @@ __device__ inline void cluster_sync() {
   cluster_wait();
 }
 
-/// The same place in the shared memory of the cluster's block `rank`, which must be running.
-template <class T>
-__device__ T* in_block(T* shared, int rank) {
-  uint64_t mapped = 0;
-  GODWIT_SM90("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(shared), "r"(rank));
-  return reinterpret_cast<T*>(mapped);
-}
-
 /// A barrier in shared memory whose phase ends once its arrivals and its expected bytes are in.
 struct alignas(8) Barrier {
   uint64_t state;

@@ -32,20 +32,16 @@ __device__ __forceinline__ void with_common_format(WeightType type, Visit visit)
   });
 }
 
-/// Calls `visit` with the format itself, given what with_common_format() found for the type.
-template <class Found, class Visit>
-__device__ __forceinline__ void with_own_format(Found found, WeightType type, Visit visit) {
-  if constexpr (std::is_same_v<Found, Rare>) {
-    with_format(type, [&]<class F>(F format) {
-      if constexpr (is_common(F::kType)) {
-        __builtin_unreachable();
-      } else {
-        visit(format);
-      }
-    });
-  } else {
-    visit(found);
-  }
+/// Calls `visit` with the format of a type that is not common.
+template <class Visit>
+__device__ __forceinline__ void with_rare_format(WeightType type, Visit visit) {
+  with_format(type, [&]<class F>(F format) {
+    if constexpr (is_common(F::kType)) {
+      __builtin_unreachable();
+    } else {
+      visit(format);
+    }
+  });
 }
 
 // A decode kernel for every format is ten times as long as one for two, and needs more registers.

@@ -49,7 +49,7 @@ __device__ __forceinline__ void multiply_band(const Job& job, const Band& band, 
 #pragma unroll 1
         for (int side = 0; side < 2; ++side) {
           for (int step = 0; step < 4; ++step) a[0][step] = a[1][step];
-          with_own_format(found, type, [&]<class F>(F) {
+          with_rare_format(type, [&]<class F>(F) {
             decode_slot<F>(at.data(job) + (side ? offsets[1] : offsets[0]), lane, a[1]);
           });
         }

@@ -122,7 +122,7 @@ class WeightLoader<Rare> {
   }
 
   __device__ __forceinline__ void decode(int tile, TileSteps (&a)[2]) {
-    with_own_format(Rare{}, type_, [&]<class F>(F) {
+    with_rare_format(type_, [&]<class F>(F) {
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         shrink_tile<F>(Packed<F>::load(strips_[side], tile, lane_id()), a[side]);

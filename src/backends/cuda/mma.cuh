@@ -71,10 +71,6 @@ struct alignas(16) SharedTile {
   T at[kRows][kCols + 8];
 
   __device__ Fragment as_a(int row, int col) const { return load_matrices(down_first(row, col)); }
-  /// M^T as A.
-  __device__ Fragment transposed_as_a(int row, int col) const {
-    return load_matrices_transposed(across_first(row, col));
-  }
   /// M as two B, for its left and right halves.
   __device__ Fragment as_b(int row, int col) const {
     return load_matrices_transposed(down_first(row, col));

@@ -108,7 +108,7 @@ struct Quantized {
   }
 };
 
-/// An F32 tile starts with the BF16 tile that it rounds to, which is all that fast products read.
+/// An F32 tile starts with the BF16 tile that it rounds to, which is all that fast products use.
 /// What rounding changed comes after that, as differences of the bits.
 template <class F>
 struct Plain {
