@@ -106,8 +106,14 @@ size_t bytes_to_spread(size_t bytes, int64_t blocks, const Queue& queue) {
 Fetching plan_fetching(const BlockPlan& blocks, std::span<Slicing* const> slicings,
                        const Queue& queue) {
   int longest = kSumsBytes;
-  for (const Slicing* slicing : slicings) longest = std::max(longest, slicing->part_bytes);
-  const int buffer = buffer_bytes(blocks, longest, queue);
+  int span = 0;
+  for (const Slicing* slicing : slicings) {
+    longest = std::max(longest, slicing->part_bytes);
+    span = std::max(span, slicing->chunk_bytes);
+  }
+  // With room for one span, fetching and multiplying would take turns.
+  const int least = std::min({2 * span, longest, max_warp_stride(queue) - Fetching::kBarrierBytes});
+  const int buffer = std::max(buffer_bytes(blocks, longest, queue), least);
   int chunk = 0;
   int ring = kSumsBytes;
   int barriers = 0;
