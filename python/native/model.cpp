@@ -13,6 +13,7 @@
 
 #include "engine/batcher.h"
 #include "engine/generate.h"
+#include "engine/prefill.h"
 #include "frontend/planned_model.h"
 #include "frontend/sampling.h"
 #include "native/bindings.h"

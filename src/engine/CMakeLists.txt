@@ -27,6 +27,7 @@ godwit_library(engine
   offload/skewed_routing.cpp
   perplexity.cpp
   planner.cpp
+  prefill.cpp
   profile.cpp
   prompt_lookup.cpp
   request.cpp

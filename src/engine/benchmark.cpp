@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "engine/generate.h"
+#include "engine/prefill.h"
 #include "engine/random_tokens.h"
 #include "engine/stopwatch.h"
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
-#include "engine/generate.h"
+#include "engine/prefill.h"
 #include "engine/random_tokens.h"
 
 namespace godwit {

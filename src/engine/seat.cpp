@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/error.h"
-#include "engine/generate.h"
+#include "engine/prefill.h"
 
 namespace godwit {
 namespace {

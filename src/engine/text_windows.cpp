@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "engine/generate.h"
+#include "engine/prefill.h"
 
 namespace godwit {
 

@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/file.h"
-#include "engine/generate.h"
+#include "engine/prefill.h"
 #include "formats/safetensors.h"
 #include "frontend/planned_model.h"
 

@@ -3,6 +3,7 @@
 
 #include "engine/batcher.h"
 #include "engine/generate.h"
+#include "engine/prefill.h"
 #include "engine/random_tokens.h"
 #include "engine/support.h"
 #include "models/random_checkpoint.h"

@@ -1,5 +1,5 @@
 #include "backends/cpu/free_memory.h"
-#include "engine/generate.h"
+#include "engine/prefill.h"
 #include "engine/random_tokens.h"
 #include "engine/support.h"
 #include "models/random_checkpoint.h"
