@@ -19,6 +19,7 @@
 #include "native/bindings.h"
 #include "native/worker.h"
 #include "text/reply_parser.h"
+#include "text/sampling_ranges.h"
 
 namespace godwit::python {
 namespace {
@@ -32,6 +33,11 @@ using Message = std::tuple<std::string, std::string>;
 template <class Target, class Number>
 void update(Target& target, const Field& field, Number least, Number most) {
   if (field) target = field.number(least, most);
+}
+
+template <class Target, class Number>
+void update(Target& target, const Field& field, ValidRange<Number> range) {
+  update(target, field, range.least, range.most);
 }
 
 std::string read_path(const Field& field) {
@@ -64,13 +70,13 @@ ModelOptions read_model_options(const Field& from) {
 
 Sampler read_sampler(const Field& from, const SamplingDefaults& model) {
   SamplingDefaults user;
-  update(user.temperature, from["temperature"], 0.0f, 100.0f);
-  update(user.top_k, from["top_k"], 0, INT32_MAX);
-  update(user.top_p, from["top_p"], 0.0f, 1.0f);
-  update(user.min_p, from["min_p"], 0.0f, 1.0f);
-  update(user.repetition_penalty, from["repetition_penalty"], 0.01f, 100.0f);
-  update(user.presence_penalty, from["presence_penalty"], -100.0f, 100.0f);
-  update(user.frequency_penalty, from["frequency_penalty"], -100.0f, 100.0f);
+  update(user.temperature, from["temperature"], kTemperatureRange);
+  update(user.top_k, from["top_k"], kTopKRange);
+  update(user.top_p, from["top_p"], kProbabilityRange);
+  update(user.min_p, from["min_p"], kProbabilityRange);
+  update(user.repetition_penalty, from["repetition_penalty"], kRepetitionPenaltyRange);
+  update(user.presence_penalty, from["presence_penalty"], kLogitPenaltyRange);
+  update(user.frequency_penalty, from["frequency_penalty"], kLogitPenaltyRange);
   Sampler sampler = make_sampler(model, user);
   sampler.seed = from["seed"] ? from["seed"].number<uint64_t>() : std::random_device()();
   return sampler;

@@ -10,6 +10,7 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "models/random_checkpoint.h"
+#include "text/sampling_ranges.h"
 
 namespace godwit::cli {
 namespace {
@@ -121,6 +122,12 @@ class Options {
                [&target, least, most](const std::string& name, const std::string& value) {
                  target = parse_number(name, value, least, most);
                });
+  }
+
+  template <class Number>
+  CLI::Option* number(const std::string& names, auto& target, ValidRange<Number> range,
+                      const std::string& help) {
+    return number(names, target, range.least, range.most, help);
   }
 
   CLI::Option* size(const std::string& name, auto& target, const std::string& help) {
@@ -247,16 +254,17 @@ void add_engine_options(Options& add, ModelOptions& options) {
 
 void add_sampling_options(Options& add, SamplingDefaults& sampling) {
   add.heading("Sampling (defaults come from the model)");
-  add.number("--temp", sampling.temperature, 0.0f, 100.0f, "Temperature; 0 is greedy");
-  add.number("--top-k", sampling.top_k, 0, std::numeric_limits<int>::max(),
-             "Keep the N likeliest tokens; 0 keeps all");
-  add.number("--top-p", sampling.top_p, 0.0f, 1.0f, "Keep the likeliest until they sum to X");
-  add.number("--min-p", sampling.min_p, 0.0f, 1.0f, "Drop tokens under X times the likeliest");
-  add.number("--repetition-penalty", sampling.repetition_penalty, 0.01f, 100.0f,
+  add.number("--temp", sampling.temperature, kTemperatureRange, "Temperature; 0 is greedy");
+  add.number("--top-k", sampling.top_k, kTopKRange, "Keep the N likeliest tokens; 0 keeps all");
+  add.number("--top-p", sampling.top_p, kProbabilityRange,
+             "Keep the likeliest until they sum to X");
+  add.number("--min-p", sampling.min_p, kProbabilityRange,
+             "Drop tokens under X times the likeliest");
+  add.number("--repetition-penalty", sampling.repetition_penalty, kRepetitionPenaltyRange,
              "Shrink logits of prompt and reply tokens; 1 is off");
-  add.number("--presence-penalty", sampling.presence_penalty, -100.0f, 100.0f,
+  add.number("--presence-penalty", sampling.presence_penalty, kLogitPenaltyRange,
              "Subtract X from the logits of reply tokens");
-  add.number("--frequency-penalty", sampling.frequency_penalty, -100.0f, 100.0f,
+  add.number("--frequency-penalty", sampling.frequency_penalty, kLogitPenaltyRange,
              "Subtract X for each time a token is in the reply");
 }
 

@@ -1,13 +1,13 @@
 #include "text/text_assets.h"
 
 #include <algorithm>
-#include <limits>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
 #include "core/file.h"
 #include "core/json.h"
 #include "formats/gguf.h"
+#include "text/sampling_ranges.h"
 #include "text/tokenizer_spec.h"
 
 namespace godwit {
@@ -30,11 +30,11 @@ std::vector<int32_t> stop_ids(const Tokenizer& tokenizer, std::vector<int64_t> l
 }
 
 template <class T>
-std::optional<T> in_range(std::optional<double> value, double low, double high,
+std::optional<T> in_range(std::optional<double> value, ValidRange<T> range,
                           const std::string& origin, std::string_view key) {
   if (!value) return std::nullopt;
-  require(*value >= low && *value <= high, "{}: {} is {}, not between {} and {}", origin, key,
-          *value, low, high);
+  require(*value >= range.least && *value <= range.most, "{}: {} is {}, not between {} and {}",
+          origin, key, *value, range.least, range.most);
   return static_cast<T>(*value);
 }
 
@@ -42,19 +42,18 @@ std::optional<T> in_range(std::optional<double> value, double low, double high,
 template <class Lookup>
 SamplingDefaults read_sampling(const std::string& origin, const Lookup& number,
                                const char* temperature_key, const char* repetition_key) {
-  const auto read = [&](const char* key, double low, double high) {
-    return in_range<float>(number(key), low, high, origin, key);
+  const auto read = [&](const char* key, ValidRange<float> range) {
+    return in_range(number(key), range, origin, key);
   };
-  auto top_k =
-      in_range<int32_t>(number("top_k"), -1, std::numeric_limits<int32_t>::max(), origin, "top_k");
+  auto top_k = in_range<int32_t>(number("top_k"), {-1, kTopKRange.most}, origin, "top_k");
   if (top_k == -1) top_k = 0;
-  return {.temperature = read(temperature_key, 0, 100),
+  return {.temperature = read(temperature_key, kTemperatureRange),
           .top_k = top_k,
-          .top_p = read("top_p", 0, 1),
-          .min_p = read("min_p", 0, 1),
-          .repetition_penalty = read(repetition_key, 0.01, 100),
-          .presence_penalty = read("presence_penalty", -100, 100),
-          .frequency_penalty = read("frequency_penalty", -100, 100)};
+          .top_p = read("top_p", kProbabilityRange),
+          .min_p = read("min_p", kProbabilityRange),
+          .repetition_penalty = read(repetition_key, kRepetitionPenaltyRange),
+          .presence_penalty = read("presence_penalty", kLogitPenaltyRange),
+          .frequency_penalty = read("frequency_penalty", kLogitPenaltyRange)};
 }
 
 // A link that leads nowhere, as an unfinished download leaves, is present and fails when read.

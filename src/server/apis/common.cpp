@@ -7,6 +7,7 @@
 
 #include "server/api_error.h"
 #include "server/json_writer.h"
+#include "text/sampling_ranges.h"
 
 namespace godwit::server {
 namespace {
@@ -43,13 +44,17 @@ ApiRequest read_common_fields(const Field& body) {
     body["stop_token_ids"].reject(fmt::format("the limit is {} tokens", kMaxStops));
   }
   request.ignore_eos = body["ignore_eos"].boolean().value_or(false);
+  const auto within = [](const Field& field, ValidRange<float> range) {
+    return field.number(range.least, range.most);
+  };
+  // OpenAI's API allows less of the temperature and its two penalties than the sampler does.
   request.sampling = {
       .temperature = body["temperature"].number(0, 2),
       .top_k = body["top_k"].integer(-1),
-      .top_p = body["top_p"].number(0, 1),
-      .min_p = body["min_p"].number(0, 1),
-      .repetition_penalty =
-          body["repetition_penalty"].otherwise(body["repeat_penalty"]).number(0.01f, 100),
+      .top_p = within(body["top_p"], kProbabilityRange),
+      .min_p = within(body["min_p"], kProbabilityRange),
+      .repetition_penalty = within(body["repetition_penalty"].otherwise(body["repeat_penalty"]),
+                                   kRepetitionPenaltyRange),
       .presence_penalty = body["presence_penalty"].number(-2, 2),
       .frequency_penalty = body["frequency_penalty"].number(-2, 2)};
   if (request.sampling.top_k == -1) request.sampling.top_k = 0;
