@@ -64,7 +64,7 @@ class Model:
         self,
         model: str | os.PathLike[str],
         *,
-        device: Literal["auto", "cpu", "cuda", "vulkan"] = "auto",
+        device: str = "auto",
         precision: Precision = "fast",
         ctx: int | None = None,
         chunk: int | None = None,

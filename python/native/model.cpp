@@ -14,6 +14,7 @@
 #include "engine/batcher.h"
 #include "engine/generate.h"
 #include "engine/prefill.h"
+#include "frontend/device_name.h"
 #include "frontend/planned_model.h"
 #include "frontend/sampling.h"
 #include "native/bindings.h"
@@ -45,11 +46,18 @@ std::string read_path(const Field& field) {
   return {bytes.c_str(), bytes.size()};
 }
 
+void read_device(const Field& field, DeviceOptions& options) {
+  std::string_view name;
+  if (!nb::try_cast(field.value(), name) || !choose_device(name, options)) {
+    field.unexpected(kDeviceNames);
+  }
+}
+
 ModelOptions read_model_options(const Field& from) {
   ModelOptions options{.model = read_path(from["model"]),
                        .draft_model = read_path(from["draft_model"])};
   require(!options.model.empty(), "Model: the name is empty");
-  options.device.device = from["device"].choice<DeviceKind>({"auto", "cpu", "cuda", "vulkan"});
+  read_device(from["device"], options.device);
   options.plan.precision = from["precision"].choice<Precision>({"fast", "f32"});
   options.plan.ngram_table =
       from["ngram_table"].choice<NgramPlacement>({"auto", "pinned", "mapped"});

@@ -9,6 +9,7 @@
 
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "frontend/device_name.h"
 #include "models/random_checkpoint.h"
 #include "text/sampling_ranges.h"
 
@@ -198,25 +199,11 @@ std::vector<KvType> parse_kv_types(const std::string& name, const std::string& t
   return types;
 }
 
-constexpr const char* kDeviceSpellings = "auto|cpu|cuda|vulkan[:N]";
-
-void parse_device(const std::string& name, const std::string& text, DeviceOptions& options) {
-  constexpr std::array<std::string_view, 4> kKinds = {"auto", "cpu", "cuda", "vulkan"};
-  constexpr int kMaxOrdinal = 255;
-  const size_t colon = text.find(':');
-  const auto found = std::ranges::find(kKinds, CLI::detail::to_lower(text.substr(0, colon)));
-  if (found == kKinds.end()) reject(name, kDeviceSpellings, text);
-  options.device = static_cast<DeviceKind>(found - kKinds.begin());
-  if (colon == std::string::npos) return;
-  if (options.device != DeviceKind::kVulkan) reject(name, kDeviceSpellings, text);
-  options.vulkan_ordinal = parse_number(name, text.substr(colon + 1), 0, kMaxOrdinal);
-}
-
 void add_engine_options(Options& add, ModelOptions& options) {
   add.heading("Device");
-  add.add("--device", kDeviceSpellings, "auto takes a GPU if there is one: see godwit devices",
+  add.add("--device", kDeviceNames, "auto takes a GPU if there is one: see godwit devices",
           [&options](const std::string& name, const std::string& text) {
-            parse_device(name, text, options.device);
+            if (!choose_device(text, options.device)) reject(name, kDeviceNames, text);
           });
   add.number("--threads", options.device.threads, 1, kMaxThreads, "CPU threads [every core]");
   add.flag("--portable-kernels", options.device.portable_kernels,

@@ -12,6 +12,7 @@ import checkpoints
 import numpy as np
 import pytest
 import scripted
+from conftest import need_vulkan
 
 pytest.importorskip("godwit", reason="configure with -DGODWIT_PYTHON=ON")
 
@@ -165,6 +166,17 @@ next(stream)
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.startswith("a model does not survive fork()")
+
+
+def test_a_vulkan_device_is_chosen_by_its_number(folder):
+    for name in ["vulkan:", "vulkan:-1", "vulkan:0x", "vulkan:256", "cpu:0", "cpu\0", "metal"]:
+        with pytest.raises(Error, match=r"^Model: device: expected auto\|cpu"):
+            Model(folder, device=name)
+    need_vulkan()
+    with Model(folder, device="vulkan:0", ctx=64) as model:
+        assert "(Vulkan)" in model.device
+    with pytest.raises(Error, match="there is no Vulkan device 200"):
+        Model(folder, device="vulkan:200")
 
 
 def test_loading_warns_and_refuses_by_name(folder, tmp_path):
