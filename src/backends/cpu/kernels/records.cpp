@@ -27,32 +27,58 @@ struct Scalars {
   Floats first, second;
 };
 
-/// A vector takes a run from each of this many chunks, which are neighbours in the output.
-constexpr int kChunksAtOnce = kLanes / kRun;
+/// Records that are neighbours in a page.
+struct Stretch {
+  RecordPlace place;
+  RecordPlace ahead;  ///< the same stretch of the next tile, whose fetching the unpacking hides
+  int first, count;   ///< rows of the tile
 
-template <int kBits>
+  /// Calls unpack(i, the record's tag, its row).
+  template <class Unpack>
+  GODWIT_INLINE void for_each(int code_words, const EntryTile& tile, const Unpack& unpack) const {
+    __builtin_prefetch(ahead.tag);
+    __builtin_prefetch(ahead.tag + 32);
+    RecordPlace own = place;
+    for (int i = 0; i < count; ++i, own.tag += own.tag_halves) {
+      for (int word = 0; word < code_words; word += 16) {
+        __builtin_prefetch(ahead.codes + i * code_words + word);
+      }
+      unpack(i, own.read_tag(), tile.data + (first + i) * tile.stride);
+    }
+  }
+};
+
+/// Unpacks in two passes, since one long chain of dependent instructions leaves most units idle.
+template <int kBits, int kDim>
 struct Trellis {
+  static constexpr int kChunks = kDim / kv::kChunk;
+  /// A vector takes a run from each of this many chunks, which are neighbours in the output.
+  static constexpr int kChunksAtOnce = std::min(kLanes / kRun, kChunks);
   static constexpr kv::Levels kLevels = kv::trellis_levels(kBits);
   static constexpr int kCount = 2 << kBits;
   /// Where the levels fit two registers, looking one up is quicker than working it out.
   static constexpr bool kIsPicked = kLanes >= 8 && kCount <= 2 * kLanes;
+  /// An element's byte is its index if that is looked up, and otherwise the signed offset from the
+  /// centre, shifted to the top.
+  static constexpr int kShift = kIsPicked ? 0 : 7 - kBits;
 
-  /// The lowest two bits of an index, by the path's last four.
+  /// All of that byte but the upper planes' bits, by the path's last four.
   static constexpr auto kSubsets = [] {
     std::array<uint8_t, 16> subsets{};
     for (uint32_t path = 0; path < 16; ++path) {
-      subsets[path] = (kv::second_plane(path) >> 2 & 2) | (kv::lowest_plane(path) >> 3 & 1);
+      const uint32_t subset = (kv::second_plane(path) >> 2 & 2) | (kv::lowest_plane(path) >> 3 & 1);
+      subsets[path] = kIsPicked ? subset : 0x80 | (2 * subset + 1) << kShift >> 1;
     }
     return subsets;
   }();
 
-  /// Byte j of a lane is the index of its step + 8 j. The second chunk is `spacing` words on.
-  GODWIT_INLINE static Words indices(const uint32_t* codes, int spacing, Words steps) {
+  /// Byte j of a lane is for its step + 8 j.
+  GODWIT_INLINE static Words bytes_of(const uint32_t* codes, Words steps) {
     // A plane, shifted so that each lane's step is at `bit`.
     const auto aligned = [&](int plane, uint32_t bit) {
       Words word = broadcast(codes[plane]);
       if constexpr (kChunksAtOnce > 1) {
-        word = lane_numbers() < kRun ? word : broadcast(codes[spacing + plane]);
+        word = lane_numbers() < kRun ? word : broadcast(codes[kBits + plane]);
       }
       const Words both = steps < bit ? steps : broadcast(bit);
       return word << (bit - both) >> (steps - both);
@@ -60,44 +86,63 @@ struct Trellis {
     Words found = look_up(kSubsets.data(), aligned(0, 3) & 0x0f0f0f0f);
     GODWIT_UNROLL
     for (int plane = 1; plane < kBits; ++plane) {
-      found |= aligned(plane, plane + 1) & 0x01010101 << (plane + 1);
+      const int bit = kShift + plane + 1;
+      found ^= aligned(plane, bit) & 0x01010101u << bit;
     }
     return found;
   }
 
-  GODWIT_INLINE static void unpack(const uint32_t* codes, uint32_t tag, int dim, float* to) {
-    const auto [scale, offset] = Scalars(tag);
-    const Floats bend = scale * kLevels.bend;
-    const auto level = [&](Words index, float unit) {
-      const Floats x = fma(to_floats(Ints(index)), splat(unit), splat(-kLevels.centre));
-      return fma(x, fma(x * x, bend, scale), offset);
-    };
+  /// The first pass, which writes a word for every four elements, in whole vectors.
+  GODWIT_INLINE static void expand(const uint32_t* codes, uint32_t* to) {
+    GODWIT_UNROLL
+    for (int at = 0; at < kDim / 4; at += kChunksAtOnce * kRun) {
+      const Words bytes = bytes_of(codes + at / 8 * kBits, lane_numbers() % kRun + at % 8);
+      memcpy(to + at, &bytes, sizeof(bytes));
+    }
+  }
+
+  /// The second, which may read three bytes ahead of `words`.
+  GODWIT_INLINE static void finish(const uint32_t* words, uint32_t tag, float* to) {
+    constexpr float kUnit = kIsPicked ? 1 : 0x1p-24f / (1 << kShift);
+    const auto [stored, offset] = Scalars(tag);
+    const Floats scale = stored * kUnit;
+    const Floats bend = stored * (kLevels.bend * kUnit * kUnit * kUnit);
+    const auto level = [&](Floats x) { return fma(x, fma(x * x, bend, scale), offset); };
     float table[2 * kLanes];
-    store(table, level(lane_numbers(), 1));
-    store(table + kLanes, level(lane_numbers() + kLanes, 1));
-    const auto element = [&](Words found, int j) {
-      if constexpr (!kIsPicked) {
-        return level(found & 0xffu << 8 * j, 1.0f / static_cast<float>(1 << 8 * j));
-      } else {
-        const Words index = found >> 8 * j;
+    for (int i = 0; kIsPicked && i < kCount; i += kLanes) {
+      store(table + i, level(to_floats(Ints(lane_numbers() + i)) - kLevels.centre));
+    }
+    const auto element = [&](const uint32_t* from, Words bytes, int j) {
+      if constexpr (kIsPicked) {
+        const Words index = bytes >> 8 * j;
         if (kCount <= kLanes) return pick(table, index);
         return (index & kLanes) == 0 ? pick(table, index) : pick(table + kLanes, index);
+      } else {
+        // A load from an earlier address brings the byte to the top, and spares a shift.
+        const auto shifted = load_as<Words>(reinterpret_cast<const std::byte*>(from) + j - 3);
+        return level(to_floats(Ints(shifted & 0xff000000)));
       }
     };
-    const auto write = [&](int chunk, int chunks) {
+    GODWIT_UNROLL
+    for (int at = 0; at < kDim / 4; at += kChunksAtOnce * kRun) {
+      const auto bytes = load_as<Words>(words + at);
       GODWIT_UNROLL
-      for (int first = 0; first < 8; first += kRun) {
-        const Words found =
-            indices(codes + chunk * kBits, (chunks - 1) * kBits, lane_numbers() % kRun + first);
-        GODWIT_UNROLL
-        for (int j = 0; j < 4; ++j) {
-          store(to + j * (dim / 4) + 8 * chunk + first, element(found, j), chunks * kRun);
-        }
+      for (int j = 0; j < 4; ++j) {
+        store(to + j * (kDim / 4) + at, element(words + at, bytes, j), kChunksAtOnce * kRun);
       }
-    };
-    if (kChunksAtOnce > 1 && dim == kv::kChunk) return write(0, 1);
-    for (int chunk = 0; chunk < dim / kv::kChunk; chunk += kChunksAtOnce)
-      write(chunk, kChunksAtOnce);
+    }
+  }
+
+  static void unpack(const CachePlane& /*plane*/, const Stretch& stretch, const EntryTile& tile) {
+    constexpr int kCodeWords = kChunks * kBits;
+    alignas(64) uint32_t padded[kTileEntries * kDim / 4 + 2 * kLanes];
+    uint32_t* words = padded + kLanes;
+    for (int i = 0; i < stretch.count; ++i) {
+      expand(stretch.place.codes + i * kCodeWords, words + i * kDim / 4);
+    }
+    stretch.for_each(kCodeWords, tile, [&](int i, uint32_t tag, float* to) {
+      finish(words + i * kDim / 4, tag, to);
+    });
   }
 };
 
@@ -164,46 +209,30 @@ void read_exact(const CacheEntry& entry, int features, float* to) {
 }
 
 template <class Format>
-void read_as(const CompressedHead& from, const int* tokens, int count, const EntryTile& tile) {
-  const CachePlane& plane = from.is_key ? from.op.keys : from.op.values;
+void unpack_each(const CachePlane& plane, const Stretch& stretch, const EntryTile& tile) {
   const int dim = plane.dim;
   const int code_words = plane.format.code_bytes(dim) / 4;
-  const int stride = tile.stride;
-  const auto is_exact = [&](int i) {
-    return from.op.exact.window.is_exact(tokens[i], from.row.position);
-  };
-  const auto place_of = [&](int token) {
-    return RecordPlace(plane, plane.entry(from.op.table, from.row.slot, from.head, token));
-  };
-  for (int first = 0, end = 0; first < count; first = end) {
-    float* to = tile.data + first * stride;
-    end = first + 1;
-    if (is_exact(first)) {
-      read_exact({from.op, from.is_key, from.row, from.head, tokens[first]}, plane.features(), to);
-      continue;
-    }
-    // Neighbours in a page are found once. Tokens ascend, so most tiles are one such stretch.
-    const auto follows = [&](int i) {
-      return tokens[i] - tokens[first] == i - first &&
-             (tokens[i] ^ tokens[first]) >> plane.page_shift == 0 && !is_exact(i);
-    };
-    if (follows(count - 1)) end = count;
-    while (end < count && follows(end)) ++end;
+  stretch.for_each(code_words, tile, [&](int i, uint32_t tag, float* to) {
+    Format::unpack(stretch.place.codes + i * code_words, tag, dim, to);
+  });
+}
 
-    // Unpacking is slow enough to hide the fetching of the same stretch of the next tile.
-    RecordPlace place = place_of(tokens[first]);
-    const RecordPlace ahead = place_of(std::min(tokens[first] + kTileEntries, from.row.position));
-    __builtin_prefetch(ahead.tag);
-    __builtin_prefetch(ahead.tag + 32);
-    for (int i = 0; i < end - first; ++i, to += stride) {
-      for (int word = 0; word < code_words; word += 16) {
-        __builtin_prefetch(ahead.codes + i * code_words + word);
-      }
-      Format::unpack(place.codes, place.read_tag(), dim, to);
-      place.codes += code_words;
-      place.tag += place.tag_halves;
-    }
+template <int kBits>
+auto trellis_unpacker(int dim) {
+  if (dim == 32) return Trellis<kBits, 32>::unpack;
+  if (dim == 64) return Trellis<kBits, 64>::unpack;
+  return dim == 128 ? Trellis<kBits, 128>::unpack : Trellis<kBits, 256>::unpack;
+}
+
+auto unpacker(const CachePlane& plane) {
+  const RecordFormat format = plane.format;
+  if (format.coding == KvCoding::kBytes) return unpack_each<Bytes>;
+  if (format.coding == KvCoding::kQjl) return unpack_each<Qjl>;
+  if (format.coding == KvCoding::kTurbo) {
+    return format.is_key ? unpack_each<Turbo<true>> : unpack_each<Turbo<false>>;
   }
+  if (format.bits == 2) return trellis_unpacker<2>(plane.dim);
+  return format.bits == 3 ? trellis_unpacker<3>(plane.dim) : trellis_unpacker<4>(plane.dim);
 }
 
 /// Inlining all of the shared code is what builds it for this instruction set.
@@ -224,16 +253,29 @@ Kernel plan_tasks(const Args& op, Planner& planner) {
 }  // namespace
 
 void CompressedHead::read(const int* tokens, int count, const EntryTile& tile) const {
-  const RecordFormat format = is_key ? op.keys.format : op.values.format;
-  const auto reader = [&] {
-    if (format.coding == KvCoding::kBytes) return read_as<Bytes>;
-    if (format.coding == KvCoding::kQjl) return read_as<Qjl>;
-    if (format.coding == KvCoding::kTurbo)
-      return is_key ? read_as<Turbo<true>> : read_as<Turbo<false>>;
-    if (format.bits == 2) return read_as<Trellis<2>>;
-    return format.bits == 3 ? read_as<Trellis<3>> : read_as<Trellis<4>>;
-  }();
-  reader(*this, tokens, count, tile);
+  const CachePlane& plane = is_key ? op.keys : op.values;
+  const auto unpack = unpacker(plane);
+  const auto is_exact = [&](int i) { return op.exact.window.is_exact(tokens[i], row.position); };
+  const auto place_of = [&](int token) {
+    return RecordPlace(plane, plane.entry(op.table, row.slot, head, token));
+  };
+  for (int first = 0, end = 0; first < count; first = end) {
+    end = first + 1;
+    if (is_exact(first)) {
+      read_exact({op, is_key, row, head, tokens[first]}, plane.features(),
+                 tile.data + first * tile.stride);
+      continue;
+    }
+    // Neighbours in a page are found once. Tokens ascend, so most tiles are one such stretch.
+    const auto follows = [&](int i) {
+      return tokens[i] - tokens[first] == i - first &&
+             (tokens[i] ^ tokens[first]) >> plane.page_shift == 0 && !is_exact(i);
+    };
+    if (follows(count - 1)) end = count;
+    while (end < count && follows(end)) ++end;
+    const int ahead = std::min(tokens[first] + kTileEntries, row.position);
+    unpack(plane, {place_of(tokens[first]), place_of(ahead), first, end - first}, tile);
+  }
 }
 
 Kernel plan(const EnterCodec& op, Planner& planner) { return plan_tasks(op, planner); }
