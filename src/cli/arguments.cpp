@@ -383,7 +383,7 @@ void add_bench(CLI::App& app, Action& action) {
           });
   add.number("--batch", options->batch, 1, kMaxSlots, "Sequences to decode together [1]");
   add.number("--repeat", options->repeats, 1, kMaxRepeats, "Report the median of N timings [1]");
-  add.flag("--check", options->check, "First compare each layer's fast path with f32");
+  add.flag("--check", options->check, "Compare each layer with f32, and attention at each depth");
   add.flag("--profile", options->profile, "Also time each stage of a step, beside its floor");
   add.flag("--skew", options->skew, "Decode with made-up, skewed routing, for offloaded experts");
   add.flag("--json", options->json, "Print a JSON list with an object for each depth");

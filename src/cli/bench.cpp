@@ -55,9 +55,8 @@ std::string percent(const Agreement& agreement) {
 }
 
 /// Returns the largest error of a layer.
-double check(Backend& backend, const Model& model, const MemoryPlan& plan, int threads) {
+double check(Backend& backend, const Model& model, const MemoryPlan& plan, ThreadPool& pool) {
   const Stopwatch watch;
-  ThreadPool pool(threads);
   ProgressBar bar("checking", ProgressBar::Unit::kNone);
   const std::vector<CheckedStep> steps = check_layers(backend, model, plan, pool, bar.callback());
 
@@ -77,6 +76,20 @@ double check(Backend& backend, const Model& model, const MemoryPlan& plan, int t
   }
   require_accurate(steps);
   show(fmt::format("check passed in {:.1f} s\n", watch.seconds()));
+  return largest;
+}
+
+/// Shows the checks at a depth, and returns their largest error.
+double judge(std::span<const DepthCheck> checks) {
+  double largest = 0;
+  for (const DepthCheck& check : checks) {
+    show(
+        fmt::format("against the references, {} at {}: attention's error {:.3f}%, same blocks {}\n",
+                    check.phase == Phase::kPrefill ? "prefill" : "decoding", check.position,
+                    100 * check.error, percent(check.blocks)));
+    require_accurate(check);
+    largest = std::max(largest, check.error);
+  }
   return largest;
 }
 
@@ -119,6 +132,8 @@ nlohmann::json or_null(const std::optional<double>& value) {
 void bench(const BenchOptions& options) {
   const PlannedModel planned(options.model, console_reporter());
   Backend& backend = planned.backend();
+  const auto checkers =
+      options.check ? std::make_unique<ThreadPool>(options.model.device.threads) : nullptr;
   const BenchmarkOptions timings{
       .prefill_tokens =
           options.prefill_tokens.value_or(backend.is_host() ? kHostPrefill : kDevicePrefill),
@@ -131,6 +146,7 @@ void bench(const BenchOptions& options) {
       .sampler = default_sampler(options.model, planned),
       .skew = options.skew,
       .profile = options.profile,
+      .checkers = checkers.get(),
       .ceilings = known_ceilings(backend.name())};
   const MemoryPlan plan = planned.plan(plan_options(options, timings, planned.config()));
   const bool caches_experts = plan.capacity.cached_experts > 0;
@@ -151,7 +167,7 @@ void bench(const BenchOptions& options) {
                            {"prefill_tokens", timings.prefill_tokens},
                            {"decode_tokens", timings.decode_tokens}};
   if (options.check) {
-    common["check_error"] = check(backend, model, plan, options.model.device.threads);
+    common["check_error"] = check(backend, model, plan, *checkers);
   }
   Engine engine(backend, model, plan, planned.path().string());
   common["experts_touched"] = check_routing(engine, options.model.model.empty());
@@ -183,6 +199,7 @@ void bench(const BenchOptions& options) {
                           {"decode_tok_s", or_null(rates.decode)},
                           {"bytes_per_token", bytes_per_token},
                           {"peak_bytes", peak_bytes}});
+    if (options.check) report.back()["attention_error"] = judge(rates.checks);
     if (rates.draft_cycle_ms) report.back()["draft_cycle_ms"] = *rates.draft_cycle_ms;
     if (rates.expert_hit_rate) {
       report.back().update({{"expert_hit_rate", *rates.expert_hit_rate},

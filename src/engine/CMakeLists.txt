@@ -13,6 +13,7 @@ godwit_library(engine
   cache/save_plan.cpp
   calibration.cpp
   decoder.cpp
+  depth_check.cpp
   draft_head.cpp
   draft_policy.cpp
   engine.cpp
@@ -38,4 +39,4 @@ godwit_library(engine
   step.cpp
   step_runner.cpp
   text_windows.cpp)
-target_link_libraries(godwit_engine PUBLIC godwit_models PRIVATE OpenSSL::Crypto PkgConfig::XXHASH)
+target_link_libraries(godwit_engine PUBLIC godwit_models PRIVATE godwit_reference OpenSSL::Crypto PkgConfig::XXHASH)

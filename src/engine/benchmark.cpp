@@ -81,10 +81,17 @@ class Benchmark {
       return first_step;
     };
     Rates rates{.depth = depth};
+    const auto check = [&](double (Benchmark::*time)(int), int count, int sequences) {
+      if (!options_.checkers) return;
+      (this->*time)(count);
+      rates.checks.push_back(check_latest_step(engine_, *options_.checkers));
+      for (int slot = 0; slot < sequences; ++slot) engine_.restore(slot, start[slot]);
+    };
     if (options_.prefill_tokens > 0) {
       rates.prefill = median_rate(&Benchmark::time_prefill, options_.prefill_tokens, 1);
       const int rows = next_chunk(engine_.capacity(), depth, options_.prefill_tokens).rows;
       if (options_.profile) rates.prefill_profile = profile(&Benchmark::time_prefill, rows, 1);
+      check(&Benchmark::time_prefill, options_.prefill_tokens, 1);
     }
     if (options_.decode_tokens > 0) {
       ExpertTraffic* traffic = engine_.runner().expert_traffic();
@@ -96,6 +103,7 @@ class Benchmark {
                                      options_.decode_tokens / sequences_;
       }
       if (options_.profile) rates.decode_profile = profile(&Benchmark::time_decode, 1, sequences_);
+      check(&Benchmark::time_decode, 1, sequences_);
     }
     if (times_drafts()) {
       const auto time = &Benchmark::time_draft_cycles;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/progress.h"
+#include "engine/depth_check.h"
 #include "engine/profile.h"
 #include "engine/routing_spread.h"
 
@@ -22,6 +23,7 @@ struct BenchmarkOptions {
   Sampler sampler;
   bool skew = false;  ///< see Offload::impose_skew
   bool profile = false;
+  ThreadPool* checkers = nullptr;  ///< if set, each phase is checked at each depth
   std::optional<Ceilings> ceilings;
 
   /// The longest that the first sequence gets.
@@ -41,6 +43,7 @@ struct Rates {
   /// In plain decoding with a cache of experts. The bytes are of misses and of moves.
   std::optional<double> expert_hit_rate, link_bytes_per_token;
   std::optional<Profile> prefill_profile, decode_profile, verify_profile;  ///< of the first step
+  std::vector<DepthCheck> checks;
 };
 
 /// Reports each depth in ascending order. `progress` follows the prefill that leads to a depth.

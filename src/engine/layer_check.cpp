@@ -13,9 +13,7 @@ namespace {
 
 constexpr int kSlots = 32;
 constexpr int kDecodeSteps = kCheckedContext - kCheckedPrefillRows;
-constexpr double kMaxError = 0.02;
 constexpr double kMaxRowError = 0.25;
-constexpr double kMinAgreement = 0.9;
 
 /// The tokens of a step, by slot.
 struct StepTokens {
@@ -365,10 +363,10 @@ void require_accurate(std::span<const CheckedStep> steps) {
               "check failed: at {} rows, {} differs from f32 by {:.2f}%, and the limit is {:.0f}%",
               step.rows, what, 100 * error, 100 * limit);
     };
-    require_below(step.error.value, kMaxError, fmt::format("layer {}", step.error.layer));
+    require_below(step.error.value, kMaxCheckedError, fmt::format("layer {}", step.error.layer));
     require_below(step.row_error.value, kMaxRowError,
                   fmt::format("a row of layer {}", step.row_error.layer));
-    require_below(step.logits_error, kMaxError, "the head");
+    require_below(step.logits_error, kMaxCheckedError, "the head");
   }
   // One row makes too few choices to be judged alone.
   for (const Phase phase : {Phase::kPrefill, Phase::kDecode}) {

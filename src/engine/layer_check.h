@@ -15,6 +15,9 @@ inline constexpr int kCheckedPrefillRows = 8192;
 /// The context that the check needs for that many rows and the decode steps after them.
 inline constexpr int kCheckedContext = kCheckedPrefillRows + 3;
 
+inline constexpr double kMaxCheckedError = 0.02;
+inline constexpr double kMinAgreement = 0.9;
+
 /// How many of the fast path's choices f32 also made.
 struct Agreement {
   int64_t same = 0;

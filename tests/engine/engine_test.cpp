@@ -358,5 +358,26 @@ TEST_P(EngineTest, TheCheckCatchesAFaultyFastPath) {
   EXPECT_ERROR(require_accurate(check()), "of the same experts");
 }
 
+TEST_P(EngineTest, TheCheckAtDepthCatchesFaultyAttention) {
+  for (const KvType type : {KvType::kF16, KvType::kK4V4}) {
+    backend_->tamper = {};
+    Engine engine = make_engine({.kv = {type, 8}});
+    prefill(engine, {0, deck_.take(150)});
+    const auto check_last_row = [&] { return check_latest_step(engine, pool_); };
+    const DepthCheck sound = check_last_row();
+    EXPECT_EQ(sound.position, 149);
+    EXPECT_GT(sound.blocks.total, 0);
+    require_accurate(sound);
+
+    backend_->tamper = changing_each<Attention>([](Attention& op) { op.selection = {}; });
+    EXPECT_ERROR(require_accurate(check_last_row()), "at position 149, attention differs");
+    backend_->tamper = changing_each<SelectBlocks>([](SelectBlocks& op) {
+      op.block_keys.data =
+          static_cast<std::byte*>(op.block_keys.data) + op.block_keys.entry_bytes();
+    });
+    EXPECT_ERROR(require_accurate(check_last_row()), "of the same blocks");
+  }
+}
+
 }  // namespace
 }  // namespace godwit

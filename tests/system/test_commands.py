@@ -386,6 +386,8 @@ def test_bench_checks_and_times_a_random_model(call, device, tmp_path):
     assert (shallow["depth"], deep["depth"]) == (0, 130)
     assert deep["bytes_per_token"] > shallow["bytes_per_token"]
     assert 0 < deep["check_error"] < 0.02
+    assert 0 < deep["attention_error"] < 0.02
+    assert re.findall(rb"references, \w+ at (\d+)", result.stderr) == [b"69", b"0", b"199", b"130"]
     assert set(deep["experts_touched"]) == {"4", "32"}
     assert deep["device"]
     assert all(deep[key] > 0 for key in ["prefill_tok_s", "decode_tok_s", "peak_bytes", "load_s"])
