@@ -49,6 +49,35 @@ struct Basis {
   Float* mirror;
 };
 
+/// Keeps a level and an offset together within f16, in which a GPU adds them.
+inline constexpr float kLimit = 30000;
+
+/// NaN stays NaN, so that damaged weights are still reported.
+GODWIT_HOST_DEVICE inline float clamped(float x, float limit) {
+  const float below = x > limit ? limit : x;
+  return below < -limit ? -limit : below;
+}
+
+/// The nearest level of a byte, or 0 if there is none.
+GODWIT_HOST_DEVICE inline float byte_level(float x) {
+  constexpr float kRounder = 0x1.8p23f;
+  const float rounded = x + kRounder - kRounder;
+  return fabsf(rounded) < kByteCentre ? rounded : 0;
+}
+
+/// For `count` elements, which have these `squares` once their `mean` is removed.
+///
+/// The scale leaves the error at right angles to the vector, so scores and sums are not shrunk.
+/// The offset makes a key exact along the direction that the basis turns into a constant.
+GODWIT_HOST_DEVICE inline uint32_t tag_of(RecordFormat format, float count, float mean,
+                                          float squares, const TrellisSearch::Fit& fit) {
+  const Levels levels = trellis_levels(format.bits);
+  const float top = format.coding == KvCoding::kBytes ? kByteCentre : levels.at(levels.centre);
+  const Half scale(clamped(fit.with_input > 0 ? squares / fit.with_input : squares, kLimit / top));
+  const float offset = clamped(mean - float(scale) * fit.total / count, kLimit);
+  return scale.bits | (format.is_key ? uint32_t{Half(offset).bits} << 16 : 0);
+}
+
 /// A team's working memory.
 struct Workbench {
   float x[RecordFormat::kMaxDim];  ///< the head
@@ -113,15 +142,6 @@ class HeadCoder {
   }
 
  private:
-  /// Keeps a level and an offset together within f16, in which a GPU adds them.
-  static constexpr float kLimit = 30000;
-
-  /// NaN stays NaN, so that damaged weights are still reported.
-  GODWIT_HOST_DEVICE static float clamped(float x, float limit) {
-    const float below = x > limit ? limit : x;
-    return below < -limit ? -limit : below;
-  }
-
   template <class Term>
   GODWIT_HOST_DEVICE float sum(const Term& term) const {
     return team_.reduce(dim_, term, [](float a, float b) { return a + b; });
@@ -166,8 +186,6 @@ class HeadCoder {
     team_.each(dim_, [&](int i) { x[i] -= along * basis_.mirror[i]; });
   }
 
-  /// The scale leaves the error at right angles to the vector, so scores and sums are not shrunk.
-  /// The offset makes a key exact along the direction that the basis turns into a constant.
   GODWIT_HOST_DEVICE uint32_t encode_ours(uint32_t* codes) {
     const auto count = static_cast<float>(dim_);
     float* y = bench_.y;
@@ -180,12 +198,7 @@ class HeadCoder {
         is_bytes
             ? round_to_bytes(codes)
             : bench_.search.encode(team_, y, dim_, sqrtf(squares / count), format_.bits, codes);
-    const Levels levels = trellis_levels(format_.bits);
-    const float top = is_bytes ? kByteCentre : levels.at(levels.centre);
-    const Half scale(
-        clamped(fit.with_input > 0 ? squares / fit.with_input : squares, kLimit / top));
-    const float offset = clamped(mean - float(scale) * fit.total / count, kLimit);
-    return scale.bits | (format_.is_key ? uint32_t{Half(offset).bits} << 16 : 0);
+    return tag_of(format_, count, mean, squares, fit);
   }
 
   GODWIT_HOST_DEVICE TrellisSearch::Fit round_to_bytes(uint32_t* codes) {
@@ -194,11 +207,7 @@ class HeadCoder {
     const float largest = team_.reduce(
         dim_, [&](int i) { return fabsf(y[i]); }, [](float a, float b) { return b > a ? b : a; });
     const float factor = (kByteCentre - 1) / largest;
-    team_.each(dim_, [&](int i) {
-      constexpr float kRounder = 0x1.8p23f;
-      const float rounded = y[i] * factor + kRounder - kRounder;
-      levels[i] = fabsf(rounded) < kByteCentre ? rounded : 0;
-    });
+    team_.each(dim_, [&](int i) { levels[i] = byte_level(y[i] * factor); });
     team_.each(dim_ / 4, [&](int word) {
       const float* quad = levels + element_at(dim_ / kChunk, word / 8, word % 8 * 4);
       uint32_t bytes = 0;

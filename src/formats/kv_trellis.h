@@ -27,54 +27,28 @@ namespace godwit::kv {
 class TrellisSearch {
  public:
   static constexpr int kSearches = RecordFormat::kMaxDim / kChunk;
+  static constexpr int kStates = 8, kSubsets = 4, kMaxBits = 4;
 
   /// Sums over the levels that were chosen.
   struct Fit {
     float with_input = 0, squares = 0, total = 0;
+
+    GODWIT_HOST_DEVICE Fit plus(const Fit& other) const {
+      return {with_input + other.with_input, squares + other.squares, total + other.total};
+    }
+    GODWIT_HOST_DEVICE bool beats(const Fit& other) const {
+      return with_input * with_input * other.squares >
+             other.with_input * other.with_input * squares;
+    }
   };
 
-  /// Codes `x`, whose root mean square is `rms`.
-  template <class Team>
-  GODWIT_HOST_DEVICE Fit encode(const Team& team, const float* x, int dim, float rms, int bits,
-                                uint32_t* codes) {
+  /// What the inputs are multiplied by, in the searches at one of several scales.
+  GODWIT_HOST_DEVICE static float factor_of(const Levels& levels, float rms, int scale,
+                                            int scales) {
     constexpr float kScaleSpacing = 0.085f;
-    const Levels levels = trellis_levels(bits);
-    const int chunks = dim / kChunk;
-    const int scales = kSearches / chunks;
-    team.each(kSearches, [&](int search) {
-      const int scale = search / chunks;
-      const float shift = kScaleSpacing / 2 * static_cast<float>(2 * scale + 1 - scales);
-      factors_[search] = rms > 0 ? (1 + shift) / (rms * levels.unit) : 0;
-    });
-    team.each(kItems, [&](int i) {
-      inputs_[i] = x[element_at(chunks, i & (chunks - 1), i / kSearches)] * factors_[i % kSearches];
-    });
-    team.each(kItems, [&](int i) { measure(levels, i); });
-    team.each(kSearches / Team::kWidth,
-              [&](int group) { search<Team::kWidth>(levels, group * Team::kWidth); });
-
-    int best = 0;
-    Fit best_fit;
-    for (int first = 0; first < kSearches; first += chunks) {
-      Fit fit;
-      for (int search = first; search < first + chunks; ++search) {
-        fit = {fit.with_input + with_input_[search], fit.squares + squares_[search],
-               fit.total + totals_[search]};
-      }
-      fit.with_input /= factors_[first];
-      if (first == 0 || fit.with_input * fit.with_input * best_fit.squares >
-                            best_fit.with_input * best_fit.with_input * fit.squares) {
-        best = first;
-        best_fit = fit;
-      }
-    }
-    team.each(chunks * bits, [&](int i) { codes[i] = planes_[i % bits][best + i / bits]; });
-    return best_fit;
+    const float shift = kScaleSpacing / 2 * static_cast<float>(2 * scale + 1 - scales);
+    return rms > 0 ? (1 + shift) / (rms * levels.unit) : 0;
   }
-
- private:
-  static constexpr int kItems = kChunk * kSearches;  ///< ordered [step][search]
-  static constexpr int kStates = 8, kSubsets = 4, kMaxBits = 4;
 
   /// `recent` holds the path's last four bits, the newest lowest.
   GODWIT_HOST_DEVICE static constexpr uint32_t subset_of(uint32_t recent) {
@@ -88,21 +62,67 @@ class TrellisSearch {
     return (first < 0 ? 0 : (first > highest ? highest : first)) + subset;
   }
 
-  GODWIT_HOST_DEVICE void measure(const Levels& levels, int item) {
-    const float input = inputs_[item];
-    // By bisection, the offset of the last level below the input.
+  /// By bisection, the index of the last level below the input.
+  GODWIT_HOST_DEVICE static int level_below(const Levels& levels, float input) {
     float offset = input < levels.at(0.5f) ? 0.5f - (1 << kMaxBits) : 0.5f;
     GODWIT_UNROLL_FULLY
     for (int power = kMaxBits - 1; power >= 0; --power) {
       const float next = offset + static_cast<float>(1 << power);
       offset = levels.at(next) <= input ? next : offset;
     }
-    const auto below = static_cast<int>(offset + levels.centre);
+    return static_cast<int>(offset + levels.centre);
+  }
+
+  GODWIT_HOST_DEVICE static float error_of(const Levels& levels, float input, int below,
+                                           int subset) {
+    const float error = input - levels.of_index(nearest(levels, below, subset));
+    return error * error;
+  }
+
+  /// Codes `x`, whose root mean square is `rms`.
+  template <class Team>
+  GODWIT_HOST_DEVICE Fit encode(const Team& team, const float* x, int dim, float rms, int bits,
+                                uint32_t* codes) {
+    const Levels levels = trellis_levels(bits);
+    const int chunks = dim / kChunk;
+    const int scales = kSearches / chunks;
+    team.each(kSearches, [&](int search) {
+      factors_[search] = factor_of(levels, rms, search / chunks, scales);
+    });
+    team.each(kItems, [&](int i) {
+      inputs_[i] = x[element_at(chunks, i & (chunks - 1), i / kSearches)] * factors_[i % kSearches];
+    });
+    team.each(kItems, [&](int i) { measure(levels, i); });
+    team.each(kSearches / Team::kWidth,
+              [&](int group) { search<Team::kWidth>(levels, group * Team::kWidth); });
+
+    int best = 0;
+    Fit best_fit;
+    for (int first = 0; first < kSearches; first += chunks) {
+      Fit fit;
+      for (int search = first; search < first + chunks; ++search) {
+        fit = fit.plus({with_input_[search], squares_[search], totals_[search]});
+      }
+      fit.with_input /= factors_[first];
+      if (first == 0 || fit.beats(best_fit)) {
+        best = first;
+        best_fit = fit;
+      }
+    }
+    team.each(chunks * bits, [&](int i) { codes[i] = planes_[i % bits][best + i / bits]; });
+    return best_fit;
+  }
+
+ private:
+  static constexpr int kItems = kChunk * kSearches;  ///< ordered [step][search]
+
+  GODWIT_HOST_DEVICE void measure(const Levels& levels, int item) {
+    const float input = inputs_[item];
+    const int below = level_below(levels, input);
     below_[item] = below;
     GODWIT_UNROLL_FULLY
     for (int subset = 0; subset < kSubsets; ++subset) {
-      const float error = input - levels.of_index(nearest(levels, below, subset));
-      errors_[subset][item] = error * error;
+      errors_[subset][item] = error_of(levels, input, below, subset);
     }
   }
 
