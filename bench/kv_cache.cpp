@@ -224,6 +224,8 @@ const GpuCase gpu_sparse("kv/sparse", [](const Device& gpu) {
 const GpuCase gpu_prefill("kv/prefill", [](const Device& gpu) {
   measure(options_for(gpu),
           {"Dense prefill, 24/2 x 256, 8,192 rows at 0", 24, 2, 256, 8192, 1, false, 8192});
+  measure(options_for(gpu),
+          {"Dense prefill, 24/2 x 256, 4,096 rows at 28,672", 24, 2, 256, 32768, 1, false, 4096});
 });
 
 }  // namespace

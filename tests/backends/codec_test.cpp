@@ -1,4 +1,6 @@
 // Attention over each type of compressed cache.
+#include <fmt/core.h>
+
 #include <cmath>
 
 #include "backends/suite.h"
@@ -15,6 +17,7 @@ struct Setup {
   Window window = {.first = 4, .span = 128, .grain = 64, .ring = 131};
   int blocks = 0;  ///< of four tokens; none for dense attention
   Distribution entries = normal;
+  bool gates_early = false;  ///< in Attention, rather than in LeaveCodec
 };
 
 constexpr Window kShort{.first = 4, .span = 8, .grain = 4, .ring = 8};
@@ -60,10 +63,36 @@ Case attend(const Setup& setup) {
     }
     const Tensor out = rig.output("out", width, kOneProduct);
     const Tensor gate = setup.blocks > 0 ? rig.input(2 * width) : Tensor{};
-    return std::vector<Op>{
-        enter,
-        Attention{rig.table(), enter.q_out, enter.keys, enter.values, selection, {}, out, exact},
-        LeaveCodec{rig.table(), enter.codec, setup.dim, exact, gate, out}};
+    return std::vector<Op>{enter,
+                           Attention{rig.table(), enter.q_out, enter.keys, enter.values, selection,
+                                     setup.gates_early ? gate : Tensor{}, out, exact},
+                           LeaveCodec{rig.table(), enter.codec, setup.dim, exact,
+                                      setup.gates_early ? Tensor{} : gate, out}};
+  };
+}
+
+/// From the projections on. Unless `adjacent`, another op comes between each two.
+Case prepare_and_attend(const Setup& setup, bool adjacent) {
+  return [=](Rig& rig) {
+    std::vector<Op> ops = attend(setup)(rig);
+    const EnterCodec enter = std::get<EnterCodec>(ops.front());
+    const auto unpaged = [&](const Tensor& x) {
+      return CachePlane{x.data, x.type, setup.cached, setup.dim};
+    };
+    ops.insert(ops.begin(), PrepareAttention{.table = rig.table(),
+                                             .q = rig.input(enter.q.cols),
+                                             .k = rig.input(enter.k.cols),
+                                             .v = rig.input(enter.v.cols),
+                                             .q_gain = rig.gain(setup.dim),
+                                             .k_gain = rig.gain(setup.dim),
+                                             .rope = {rig.floats(16), 16},
+                                             .keys = unpaged(enter.k),
+                                             .values = unpaged(enter.v),
+                                             .q_out = enter.q,
+                                             .paged = false});
+    const Norm other{rig.input(DType::kF32, 64), rig.gain(64), 1e-6f, rig.scratch(64)};
+    for (size_t i = 1; !adjacent && i < ops.size(); i += 2) ops.insert(ops.begin() + i, other);
+    return ops;
   };
 }
 
@@ -92,6 +121,41 @@ TEST_P(Ops, CompressedSparseAttention) {
   check_sequences("far", {{70001, 2}}, attend({kK3V2, 12, 1, 128, kShort, 40}));
 }
 
+// CUDA has a kernel for each type and head size, and these rows give its warps several tiles.
+TEST_P(Ops, CompressedAttentionInEachSize) {
+  if (backend_->is_host() || is_emulated()) GTEST_SKIP() << "slow, and adds no kernel here";
+  for (const KvType type : {kQ8, kK4V4, kK3V2}) {
+    for (const int dim : {64, 128, 256}) {
+      const std::string name = fmt::format("{} of {}", name_of(type), dim);
+      check_sequences(name, {{17990, 1}}, attend({type, 1, 1, dim}));
+      check_sequences(name + ", sparse", {{5000, 3}},
+                      attend({.type = type, .heads = 12, .cached = 1, .dim = dim, .blocks = 60}));
+    }
+  }
+  check_sequences("fewer blocks than splits", {{9000, 9}}, attend({kK4V4, 2, 2, 64}));
+  check_sequences("gated early", {{0, 20}, {700, 3}},
+                  attend({kK4V4, 20, 1, 64, kShort, 8, normal, true}));
+}
+
+// On Hopper, two tiles of these queries share their unpacking. Some partners have no rows.
+TEST_P(Ops, CompressedAttentionInPairsOfTiles) {
+  if (backend_->is_host() || is_emulated()) GTEST_SKIP() << "slow, and adds no kernel here";
+  check_sequences("k4v4", {{440, 50}, {0, 3}}, attend({kK4V4, 4, 1, 256}));
+  check_sequences("q8", {{320, 30}}, attend({kQ8, 12, 1, 128}));
+  check_sequences("k3v2, no window", {{0, 150}}, attend({kK3V2, 2, 1, 128, {}}));
+}
+
+TEST_P(Ops, CompressedAttentionIsTheSameFusedOrApart) {
+  if (backend_->is_host() || is_emulated()) GTEST_SKIP() << "nothing is fused here";
+  const Schedule schedule = {{GetParam().phase, {{0, 300, 3}, {1, 0, 1}}}};
+  for (const test::Setup& setup : {test::Setup{kK4V4, 24, 2, 256, kShort, 8},
+                                   test::Setup{kK3V2, 4, 2, 128}, test::Setup{kQ8, 3, 1, 64}}) {
+    EXPECT_EQ(exact_differences(observe(schedule, prepare_and_attend(setup, true)),
+                                observe(schedule, prepare_and_attend(setup, false))),
+              "");
+  }
+}
+
 TEST_P(Ops, CompressedAttentionInBorrowedCodecs) {
   const Runs runs = {{0, 20}, {61, 5}};
   check_sequences("turbo", runs, attend({kTurbo, 4, 2, 64, kShort}));
@@ -103,6 +167,8 @@ TEST_P(Ops, CompressedAttentionInBorrowedCodecs) {
 TEST_P(Ops, CompressedAttentionAtExtremes) {
   const auto huge = [](float x) { return x * 1e5f; };
   check_sequences("zero", {{0, 20}}, attend({kK4V4, 1, 1, 64, kShort, 0, zero}));
+  check_sequences("small", {{0, 40}},
+                  attend({kK4V4, 1, 1, 64, kShort, 0, [](float x) { return x / 64; }}));
   check_sequences("huge", {{0, 20}}, attend({kK3V2, 1, 1, 64, kShort, 0, huge}));
 }
 

@@ -4,6 +4,7 @@ godwit_library(cuda
   attention_f32.cu
   attention_prefill.cu
   attention_prefill_wgmma.cu
+  attention_records.cu
   codec.cu
   conv.cu
   cuda_backend.cpp
@@ -53,4 +54,4 @@ target_compile_options(godwit_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;${GODWIT_CUDA_TARGETS}>")
 set_target_properties(godwit_cuda PROPERTIES CUDA_ARCHITECTURES OFF)
 # A compressed cache has the same bytes on every device.
-set_source_files_properties(codec.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
+set_source_files_properties(codec.cu prepare_attention.cu PROPERTIES COMPILE_OPTIONS --fmad=false)

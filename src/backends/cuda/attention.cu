@@ -1,4 +1,5 @@
 // Chooses attention's kernels, by the op's types and each row's own phase and position.
+#include "backends/cuda/codec_fusions.h"
 #include "backends/cuda/records.cuh"
 
 namespace godwit::cuda {
@@ -24,9 +25,9 @@ void attention_prefill(const Attention& op, Launcher& launcher) {
   } else {
     attention_prefill_causal(op, shared_positions, launcher);
   }
-  if (shared_positions < op.table.max_context) {
-    attention_prefill_gathered(op, shared_positions, launcher);
-  }
+  if (shared_positions >= op.table.max_context) return;
+  op.keys.format ? attention_prefill_records(op, shared_positions, launcher)
+                 : attention_prefill_gathered(op, shared_positions, launcher);
 }
 
 bool suits_tensor_cores(const Attention& op) {
@@ -43,10 +44,18 @@ void run(const Attention& op, Launcher& launcher) {
   if (!suits_tensor_cores(op)) {
     attention_f32(op, launcher);
   } else if (op.table.phase == Phase::kDecode) {
-    attention_decode(op, launcher);
+    op.keys.format ? attention_decode_records(op, {}, launcher) : attention_decode(op, launcher);
   } else {
     attention_prefill(op, launcher);
   }
+}
+
+void attend_and_leave(const Attention& op, const LeaveCodec& leave, Launcher& launcher) {
+  if (suits_tensor_cores(op) && op.table.phase == Phase::kDecode) {
+    return attention_decode_records(op, leave, launcher);
+  }
+  run(op, launcher);
+  run(leave, launcher);
 }
 
 }  // namespace godwit::cuda

@@ -24,6 +24,11 @@ __device__ inline float power_of_two(float x) {
   return x;
 }
 
+__device__ inline float log_base_two(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 /// Rounds a pair of bf16 to f16, and saturates as the cache does.
 __device__ inline uint32_t query_to_f16(uint32_t pair) {
   const float2 x = unpack_bf16(pair);
@@ -64,11 +69,14 @@ __device__ float row_reduce(float value, Combine combine) {
 /// The keys that a row sees, in order: those of its selected blocks, and then the latest.
 struct KeyList {
   uint32_t position, block_tokens;
-  int selected;  ///< none in a dense row
+  uint32_t reciprocal;  ///< of block_tokens, times 2^31, rounded up
+  int selected;         ///< none in a dense row
   int count;
 
   __device__ KeyList(const Selection& selection, int position)
-      : position(position), block_tokens(selection.block_tokens) {
+      : position(position),
+        block_tokens(selection.block_tokens),
+        reciprocal((1u << 31) / block_tokens + 1) {
     const int budget = selection.blocks.cols * block_tokens;
     const bool is_sparse = selection.blocks && position + 1 >= budget + block_tokens;
     selected = is_sparse ? budget : 0;
@@ -78,12 +86,19 @@ struct KeyList {
   /// `block` is the id at key / block_tokens, if that is selected. No id leads past the position.
   __device__ int token(int key, uint32_t block) const {
     const uint32_t token =
-        key < selected ? block * block_tokens + key % block_tokens : key + (position + 1 - count);
+        key < selected ? (block - rank(key)) * block_tokens + key : key + (position + 1 - count);
     return min(token, position);
   }
 
   __device__ uint32_t block(const Selection& selection, int row, int key) const {
-    return key < selected ? selection.blocks.row<uint32_t>(row)[key / block_tokens] : 0;
+    return key < selected ? selection.blocks.row<uint32_t>(row)[rank(key)] : 0;
+  }
+
+ private:
+  /// key / block_tokens
+  __device__ uint32_t rank(uint32_t key) const {
+    const uint32_t about = __umulhi(2 * key, reciprocal);
+    return about - (about * block_tokens > key);
   }
 };
 
@@ -154,7 +169,23 @@ struct RunningSoftmax {
   float reference[2] = {kNoScore, kNoScore};
   float total[2] = {};  ///< this lane's share
 
-  /// Turns dot products into weights, and rescales output(0) to output(kDim / 8 - 1) to suit them.
+  /// Makes room for this lane's `top` scores, and rescales output(0) to output(kDim / 8 - 1).
+  template <int kDim, class Output>
+  __device__ void follow(const float (&top)[2], Output output) {
+    if (__any_sync(kAllLanes, top[0] > reference[0] + kSlack || top[1] > reference[1] + kSlack)) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float largest = row_reduce(top[half], Larger{}), before = reference[half];
+        if (largest > before + kSlack) reference[half] = largest;
+        const float rescale = power_of_two(before - reference[half]);
+        total[half] *= rescale;
+#pragma unroll
+        for (int i = 0; i < kDim / 4; ++i) output(i / 2)[2 * half + i % 2] *= rescale;
+      }
+    }
+  }
+
+  /// Turns dot products into weights, and rescales the output to suit them.
   template <int kDim, int kTiles, class Output>
   __device__ void weigh(const Sums (&dots)[2 * kTiles], Fragment (&weights)[kTiles],
                         Output output) {
@@ -168,17 +199,7 @@ struct RunningSoftmax {
       }
       top[half] = fmaxf(tops[0], tops[1]) * score_scale(kDim);
     }
-    if (__any_sync(kAllLanes, top[0] > reference[0] + kSlack || top[1] > reference[1] + kSlack)) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float largest = row_reduce(top[half], Larger{}), before = reference[half];
-        if (largest > before + kSlack) reference[half] = largest;
-        const float rescale = power_of_two(before - reference[half]);
-        total[half] *= rescale;
-#pragma unroll
-        for (int i = 0; i < kDim / 4; ++i) output(i / 2)[2 * half + i % 2] *= rescale;
-      }
-    }
+    follow<kDim>(top, output);
 #pragma unroll
     for (int i = 0; i < 4 * kTiles; ++i) {
       const int half = i % 2;
@@ -201,6 +222,38 @@ __device__ inline float2 gate_factors(uint32_t pair) {
   return {sigmoid(gates.x), sigmoid(gates.y)};
 }
 
+/// Starts moving into L2 what leads to the keys. An earlier kernel may still be writing the slot,
+/// so it feeds nothing but a hint.
+__device__ inline void prefetch_tables(const Attention& op, int row) {
+  const int slot = __ldcg(&op.table.rows[row].slot);
+  prefetch(op.table.pages + int64_t{slot} * op.table.pages_per_slot,
+           op.table.pages_per_slot * sizeof(int32_t));
+  prefetch(op.selection.blocks.row<int32_t>(row), op.selection.blocks.cols * sizeof(int32_t));
+}
+
+/// For decode rows, whose keys are spread over several blocks: each split's own attention output,
+/// and the base-2 logarithm of its softmax's denominator. An output is a mean of f16 values, so f16
+/// holds it, to an eighth of the final rounding error.
+struct Splits {
+  uint32_t* outputs = nullptr;  ///< [rows, heads, capacity, dim / 2] pairs
+  float* log_totals = nullptr;  ///< [rows, heads, capacity]
+  int capacity = 0;
+
+  Splits() = default;
+  Splits(const Attention& op, int capacity, Launcher& launcher) : capacity(capacity) {
+    const size_t count = size_t{1} * op.table.row_count * op.heads() * capacity;
+    outputs = launcher.workspace().take<uint32_t>(count * op.keys.dim / 2);
+    log_totals = launcher.workspace().take<float>(count);
+  }
+
+  /// The blocks for each row and 16 heads: enough to fill the GPU and to share out one long row,
+  /// yet few that find nothing to do.
+  int spread(const Attention& op, const Queue& queue) const {
+    const int jobs = op.table.row_count * op.keys.heads * ceil_div(op.group(), 16);
+    return std::min(capacity, std::max(16, ceil_div(8 * queue.multiprocessors, jobs)));
+  }
+};
+
 /// No row sees more tokens than this, and rows at lower positions see all of theirs.
 inline int dense_positions(const Attention& op) {
   const Selection& selection = op.selection;
@@ -218,13 +271,23 @@ void with_head_size(int dim, Visit visit) {
 
 // For bf16 activations and those head sizes, over an f16 cache or one in our own codecs.
 
-void attention_decode(const Attention& op, Launcher& launcher);
 /// Takes the rows below `end_position`, none of which is sparse.
 void attention_prefill_causal(const Attention& op, int end_position, Launcher& launcher);
 /// Takes the rows below `end_position`, and needs Queue::warpgroup_mma.
 void attention_prefill_wgmma(const Attention& op, int end_position, Launcher& launcher);
+
+// For an f16 cache alone.
+
+void attention_decode(const Attention& op, Launcher& launcher);
 /// Takes the rows from `first_position` on.
 void attention_prefill_gathered(const Attention& op, int first_position, Launcher& launcher);
+
+// For our own codecs alone.
+
+/// Also runs `leave`, if that has an output. It must be the op's, which then has no gate.
+void attention_decode_records(const Attention& op, const LeaveCodec& leave, Launcher& launcher);
+/// Takes the rows from `first_position` on.
+void attention_prefill_records(const Attention& op, int first_position, Launcher& launcher);
 
 /// For any types, codecs and head sizes.
 void attention_f32(const Attention& op, Launcher& launcher);

@@ -1,4 +1,4 @@
-// Attention for decode rows, which are so few that each row's keys are spread over many blocks.
+// Attention over an f16 cache for decode rows, which are so few that each takes many blocks.
 //
 // Mapping:  the keys that a row sees are cut into steps, and step i belongs to split i mod 128, so
 //           the cut depends on their number alone. A block works through splits for up to 16 heads
@@ -8,11 +8,10 @@
 //           are refilled while the values are in use, and the values while the keys are.
 // Roofline: 12 FLOP per byte in the hybrid models, so long rows and batches are bound by memory.
 //           One sparse row moves 4.2 MB in 1.4 us, and is bound by its chain of loads instead: row
-//           and block id, page, key and value, merge. Over a compressed cache, long rows are bound
-//           by unpacking, at about 4.5 instructions for an element.
+//           and block id, page, key and value, merge.
 #include <bit>
 
-#include "backends/cuda/records.cuh"
+#include "backends/cuda/attention.cuh"
 
 namespace godwit::cuda {
 namespace {
@@ -24,14 +23,6 @@ constexpr int kStepKeys = kWarps * kTileKeys;
 constexpr int kMaxSplits = 128;
 constexpr int kMergeThreads = 256;
 constexpr int kMergedAtOnce = 16;
-
-/// Each split's own attention output, and the base-2 logarithm of its softmax's denominator. An
-/// output is a mean of f16 values, so f16 holds it, to an eighth of the final rounding error.
-struct Splits {
-  uint32_t* outputs;  ///< [rows, heads, capacity, dim / 2] pairs
-  float* log_totals;  ///< [rows, heads, capacity]
-  int capacity;
-};
 
 template <int kDim>
 struct Staged {
@@ -147,19 +138,9 @@ struct Softmax {
   }
 };
 
-/// Starts moving into L2 what leads to the keys. An earlier kernel may still be writing the slot,
-/// so it feeds nothing but a hint.
-__device__ void prefetch_tables(const Attention& op, int row) {
-  const int slot = __ldcg(&op.table.rows[row].slot);
-  prefetch(op.table.pages + int64_t{slot} * op.table.pages_per_slot,
-           op.table.pages_per_slot * sizeof(int32_t));
-  prefetch(op.selection.blocks.row<int32_t>(row), op.selection.blocks.cols * sizeof(int32_t));
-}
-
 /// For a block per row (x) and per 16 heads (y), which takes the splits z, z + gridDim.z and so on.
-template <int kDim, bool kCompressed>
-__global__ void __launch_bounds__(kThreads, kCompressed ? 2 : 0)
-    attend_splits(Attention op, Splits splits, int group) {
+template <int kDim>
+__global__ void __launch_bounds__(kThreads) attend_splits(Attention op, Splits splits, int group) {
   auto& staged = *dynamic_shared<Staged<kDim>>();
   const int row = blockIdx.x, warp = warp_id();
   const int cache_head = blockIdx.y % op.keys.heads, skipped = blockIdx.y / op.keys.heads * 16;
@@ -184,31 +165,24 @@ __global__ void __launch_bounds__(kThreads, kCompressed ? 2 : 0)
   const KeyList list(op.selection, position);
   const int steps = ceil_div(list.count, kStepKeys);
   const auto own_count = [&](int step) { return list.count - step * kStepKeys - warp * kTileKeys; };
-  Viewer viewer{op.table.runs[op.table.rows[row].run], position, cache_head};
-  viewer.run.slot = slot;  // which spares an uncompressed cache the trip to the run
-  Reader<kDim, kCompressed> keys(true), values(false);
   const auto locate = [&](int step, uint32_t block) {
-    return keys.locate(op, viewer, list.token(own_key(step), block));
+    return find_entry(op, slot, cache_head, list.token(own_key(step), block));
   };
-  const auto fetch = [&](auto& reader, CacheTile<kDim>& tile, uint32_t entry, int step) {
-    reader.aim(entry, own_count(step));
-    reader.template copy<Reuse::kNone>(op, tile);
-    reader.load(op);
+  const auto fetch = [&](const CachePlane& plane, CacheTile<kDim>& tile, uint32_t entry, int step) {
+    tile.template fetch<Reuse::kNone>(plane, entry, own_count(step));
   };
   if (split >= steps) return;
 
   uint32_t entry = locate(split, first_block);
-  fetch(keys, staged.keys[warp], entry, split);
+  fetch(op.keys, staged.keys[warp], entry, split);
   commit_copies();
-  fetch(values, staged.values[warp], entry, split);
+  fetch(op.values, staged.values[warp], entry, split);
   commit_copies();
   queries.store(staged.q);
   __syncthreads();
-  // Records in flight leave registers for only some of the queries' columns.
-  constexpr int kKeptSquares = kCompressed && kDim == 256 ? 6 : kDim / 16;
   Fragment q[kDim / 16];
 #pragma unroll
-  for (int d = 0; d < kKeptSquares; ++d) q[d] = staged.q.as_a(0, 16 * d);
+  for (int d = 0; d < kDim / 16; ++d) q[d] = staged.q.as_a(0, 16 * d);
 
   Softmax<kDim> softmax;
   for (int step = split;;) {
@@ -217,24 +191,20 @@ __global__ void __launch_bounds__(kThreads, kCompressed ? 2 : 0)
     const bool is_last = ends_split && next >= min(steps, kMaxSplits);
     if (!is_last) entry = locate(next, list.block(op.selection, row, own_key(next)));
 
-    keys.unpack(op, staged.keys[warp]);
     await_copies<1>();
     __syncwarp();
-#pragma unroll
-    for (int d = kKeptSquares; d < kDim / 16; ++d) q[d] = staged.q.as_a(0, 16 * d);
     Square dots = staged.keys[warp].dots(q);
     __syncwarp();
-    if (!is_last) fetch(keys, staged.keys[warp], entry, next);
+    if (!is_last) fetch(op.keys, staged.keys[warp], entry, next);
     commit_copies();
 
     softmax.weigh(dots, own_count(step), staged);
-    values.unpack(op, staged.values[warp]);
     await_copies<1>();
     __syncthreads();
     softmax.add_values(staged);
     if (!is_last) {
       __syncthreads();
-      fetch(values, staged.values[warp], entry, next);
+      fetch(op.values, staged.values[warp], entry, next);
       commit_copies();
     }
 
@@ -309,19 +279,15 @@ __global__ void __launch_bounds__(kMergeThreads)
       pack_bf16(sum.output.x * gate.x, sum.output.y * gate.y);
 }
 
-template <int kDim, bool kCompressed>
+template <int kDim>
 void attend(const Attention& op, Launcher& launcher) {
   const int rows = op.table.row_count;
   const int head_tiles = op.keys.heads * ceil_div(op.group(), 16);
   const int capacity = std::min(kMaxSplits, ceil_div(dense_positions(op), kStepKeys));
-  const size_t count = size_t{1} * rows * op.heads() * capacity;
-  const Splits splits{launcher.workspace().take<uint32_t>(count * kDim / 2),
-                      launcher.workspace().take<float>(count), capacity};
-  // Enough blocks to fill the GPU and to share out one long row, yet few that find nothing to do.
-  const int filling = ceil_div(8 * launcher.queue().multiprocessors, rows * head_tiles);
-  const int spread = std::min(capacity, std::max(16, filling));
+  const Splits splits(op, capacity, launcher);
+  const int spread = splits.spread(op, launcher.queue());
   launcher.start_early();
-  launcher.launch(attend_splits<kDim, kCompressed>,
+  launcher.launch(attend_splits<kDim>,
                   {blocks(rows, head_tiles, spread), kThreads, sizeof(Staged<kDim>)}, op, splits,
                   op.group());
   const int ways = std::bit_ceil<unsigned>(ceil_div(capacity, kMergedAtOnce));
@@ -333,7 +299,7 @@ void attend(const Attention& op, Launcher& launcher) {
 }  // namespace
 
 void attention_decode(const Attention& op, Launcher& launcher) {
-  with_cache(op, [&]<int kDim, bool kCompressed> { attend<kDim, kCompressed>(op, launcher); });
+  with_head_size(op.keys.dim, [&]<int kDim> { attend<kDim>(op, launcher); });
 }
 
 }  // namespace godwit::cuda

@@ -100,10 +100,11 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   if (first >= end) return;
 
   const int keys = run.position + (end - 1) / group + 1;
+  const Viewer viewer(op.exact.window, run, keys - 1, blockIdx.y);
+  // A tile's page if the cache is compressed, and otherwise this lane's entry.
   const auto locate = [&](int tile) {
-    return Reader<kDim, kCompressed>::locate(
-        op, {run, keys - 1, int(blockIdx.y)},
-        min(tile * kTileKeys + lane_id() % kTileKeys, keys - 1));
+    const int token = min(tile * kTileKeys + lane_id() % kTileKeys, keys - 1);
+    return kCompressed ? viewer.page(op.table, token) : find_entry(op, run.slot, blockIdx.y, token);
   };
   // Four warps share a tile's keys, and four its values.
   const bool takes_keys = warp_id() < 4;
@@ -111,16 +112,16 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     Stage<kDim>& stage = stages[tile % kCausalStages];
     return takes_keys ? stage.keys : stage.values;
   };
-  RecordReader<kDim, 1> records(takes_keys, warp_id() % 4);
+  RecordReader<kDim, 1> records(
+      takes_keys, takes_keys ? op.keys.format.bits : op.values.format.bits, warp_id() % 4);
   const auto fetch = [&](int tile, uint32_t entry) {
     if constexpr (!kCompressed) {
       own_tile(tile).template fetch_quarter<Reuse::kL2>(takes_keys ? op.keys : op.values, entry,
                                                         keys - tile * kTileKeys, warp_id() % 4);
     } else if (warp_id() % 4 < kDim / 64) {
-      if (tile > 0) records.unpack(op, own_tile(tile - 1));
-      records.aim(entry, keys - tile * kTileKeys);
-      records.copy(op, own_tile(tile));
-      records.load(op);
+      if (tile > 0) records.unpack(viewer, (tile - 1) * kTileKeys, own_tile(tile - 1));
+      records.copy(op, viewer, tile * kTileKeys, own_tile(tile));
+      records.load(op, viewer, entry, tile * kTileKeys);
     }
     commit_copies();
   };
@@ -160,7 +161,7 @@ __device__ bool agrees_with_neighbour(const Tensor& blocks, int row) {
 }
 
 /// For a warp per job. Jobs count through the rows, and then through the heads, 16 at a time.
-template <int kDim, bool kCompressed>
+template <int kDim>
 __global__ void __launch_bounds__(kWarps* kWarp)
     attend_gathered(Attention op, int group, int first_position, int first_job, int end_job) {
   Stage<kDim>& stage = dynamic_shared<Stage<kDim>>()[warp_id()];
@@ -176,47 +177,38 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const KeyList list(op.selection, position);
   int key = lane_id() % kTileKeys;
   uint32_t block = list.block(op.selection, row, key);
-  Viewer viewer{op.table.runs[op.table.rows[row].run], position, cache_head};
-  viewer.run.slot = slot;  // which spares an uncompressed cache the trip to the run
-  Reader<kDim, kCompressed> keys(true), values(false);
   const auto next_entry = [&] {
     const int token = list.token(key, block);
     key += kTileKeys;
     block = list.block(op.selection, row, key);
-    return keys.locate(op, viewer, token);
+    return find_entry(op, slot, cache_head, token);
   };
-  const bool is_shared = !kCompressed && agrees_with_neighbour(op.selection.blocks, row);
-  const auto fetch = [&](auto& reader, CacheTile<kDim>& tile, uint32_t entry, int count) {
-    reader.aim(entry, count);
-    is_shared ? reader.template copy<Reuse::kL1>(op, tile)
-              : reader.template copy<Reuse::kL2>(op, tile);
+  const bool is_shared = agrees_with_neighbour(op.selection.blocks, row);
+  const auto fetch = [&](const CachePlane& plane, CacheTile<kDim>& tile, uint32_t entry,
+                         int count) {
+    is_shared ? tile.template fetch<Reuse::kL1>(plane, entry, count)
+              : tile.template fetch<Reuse::kL2>(plane, entry, count);
     commit_copies();
   };
   uint32_t entry = next_entry();
-  fetch(keys, stage.keys, entry, list.count);
-  fetch(values, stage.values, entry, list.count);
-  keys.load(op);
+  fetch(op.keys, stage.keys, entry, list.count);
+  fetch(op.values, stage.values, entry, list.count);
 
-  // There are registers for only one side's records at a time.
   Queries<kDim> queries(op, row, cache_head, group, skipped, group);
   for (int left = list.count; left > 0; left -= kTileKeys) {
     entry = next_entry();
-    keys.unpack(op, stage.keys);
-    values.load(op);
     await_copies<1>();
     __syncwarp();
     const Square dots = stage.keys.dots(queries.q);
     __syncwarp();
-    fetch(keys, stage.keys, entry, left - kTileKeys);
+    fetch(op.keys, stage.keys, entry, left - kTileKeys);
 
     const Fragment weights = queries.weigh(dots, {left, left});
-    values.unpack(op, stage.values);
-    keys.load(op);
     await_copies<1>();
     __syncwarp();
     queries.add(weights, stage.values);
     __syncwarp();
-    fetch(values, stage.values, entry, left - kTileKeys);
+    fetch(op.values, stage.values, entry, left - kTileKeys);
   }
   await_copies<0>();
   queries.store(op);
@@ -240,12 +232,12 @@ void attention_prefill_causal(const Attention& op, int end_position, Launcher& l
 void attention_prefill_gathered(const Attention& op, int first_position, Launcher& launcher) {
   const int jobs = op.table.row_count * op.keys.heads * ceil_div(op.group(), 16);
   const Queue& queue = launcher.queue();
-  with_cache(op, [&]<int kDim, bool kCompressed> {
+  with_head_size(op.keys.dim, [&]<int kDim> {
     const int most_warps = std::min<int>(kWarps, queue.shared_bytes / sizeof(Stage<kDim>));
     const int wave = ceil_div(jobs, ceil_div(jobs, most_warps * queue.multiprocessors));
     const int warps = ceil_div(wave, queue.multiprocessors);
     for (int first = 0; first < jobs; first += wave) {
-      launcher.launch(attend_gathered<kDim, kCompressed>,
+      launcher.launch(attend_gathered<kDim>,
                       {blocks(ceil_div(wave, warps)), warps * kWarp, warps * sizeof(Stage<kDim>)},
                       op, op.group(), first_position, first, std::min(first + wave, jobs));
     }

@@ -2,13 +2,17 @@
 //
 // Mapping:  a warp takes heads of one kind from one row, and keeps them in registers: one head when
 //           decoding, and four in prefill, which share their gains and angles. All that does not
-//           depend on the input is fetched or computed before the wait.
+//           depend on the input is fetched or computed before the wait. When decoding, it
+//           goes on to take its head into a compressed cache, for which the file is built without
+//           fused multiply-adds.
 // Roofline: a row of the hybrid models moves 31 KB, so 8,192 rows take 84 us.
 #include <algorithm>
 #include <span>
 
+#include "backends/cuda/attention.cuh"
+#include "backends/cuda/codec_fusions.h"
+#include "backends/cuda/encoder.cuh"
 #include "backends/cuda/history.cuh"
-#include "backends/cuda/kernels.h"
 
 namespace godwit::cuda {
 namespace {
@@ -209,9 +213,48 @@ __device__ void pool(const Kind& kind, const History& pending, const Run& run, i
   for (int i = 0; i < kSlots; ++i) key[i] = (sums[i] + key[i]) * __frcp_rn(kind.block_tokens);
 }
 
-template <class Layout, int kHeads>
+/// Where a prepared head goes: to its kind's output.
+struct Stored {
+  struct Args {};
+
+  __device__ Stored(const Args& /*args*/, int /*r*/, int /*kind*/, int /*head*/) {}
+
+  template <class Layout>
+  __device__ void put(const CachePlane& out, int64_t first,
+                      const float (&x)[Layout::kSlots]) const {
+    Layout::store(out, first, x);
+  }
+};
+
+/// The same, but attention's own heads are rounded as they would be there, and enter a codec.
+template <int kDim>
+struct Coded {
+  using Args = EnterCodec;
+
+  bool enters;
+  Entrance<kDim> entrance;
+
+  /// The first three kinds are in the order of Role.
+  __device__ Coded(const Args& op, int r, int kind, int head)
+      : enters(kind <= int(Role::kValue)),
+        entrance(op, r, Role(enters ? kind : 0), enters ? head : 0) {}
+
+  template <class Layout>
+  __device__ void put(CachePlane out, int64_t first, const float (&x)[Layout::kSlots]) const {
+    __shared__ uint4 rounded[kWarps][kDim / 8];
+    __shared__ typename Entrance<kDim>::Workbench benches[kWarps];
+    if (!enters) return Layout::store(out, first, x);
+    out.data = rounded[warp_id()];
+    Layout::store(out, 0, x);
+    __syncwarp();
+    entrance.take(rounded[warp_id()], benches[warp_id()]);
+  }
+};
+
+template <class Layout, int kHeads, class Exit>
 __global__ void __launch_bounds__(kWarps* kWarp)
-    prepare(const __grid_constant__ Kinds kinds, RowTable table) {
+    prepare(const __grid_constant__ Kinds kinds, RowTable table,
+            const __grid_constant__ typename Exit::Args args) {
   const int warps = blockIdx.x * kWarps + __shfl_sync(kAllLanes, warp_id(), 0);
   const int r = warps / kinds.warps, warp = warps % kinds.warps;
   if (r >= table.row_count) return await_inputs();
@@ -228,6 +271,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int64_t first = kind.is_cached ? out.offset(table, row.slot, first_head, position / tokens)
                                        : (int64_t{r} * out.heads + first_head) * out.dim;
   const Factors<Layout> factors(kind, row, tokens - 1);
+  const Exit exit(args, r, index, first_head);
   await_inputs();
 
   float x[kHeads][Layout::kSlots];
@@ -249,7 +293,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   for (int i = 0; i < kHeads; ++i) {
     if (first_head + i >= out.heads) break;
     factors.apply(kind, x[i]);
-    Layout::store(out, first + (int64_t{i} * out.dim << out.page_shift), x[i]);
+    exit.template put<Layout>(out, first + (int64_t{i} * out.dim << out.page_shift), x[i]);
   }
 }
 
@@ -277,16 +321,17 @@ bool suits_vectors(const Kinds& kinds) {
   return std::all_of(kinds.list, kinds.list + kinds.count, Vectors::suits);
 }
 
-template <class Layout, int kHeads>
-void launch(Kinds kinds, const RowTable& table, Launcher& launcher) {
+template <class Layout, int kHeads, class Exit = Stored>
+void launch(Kinds kinds, const RowTable& table, Launcher& launcher,
+            const typename Exit::Args& args = {}) {
   for (Kind& kind : std::span(kinds.list, kinds.count)) {
     need(kind.out.dim <= kMaxDim, "attention heads at most 512 wide");
     kind.first_warp = kinds.warps;
     kinds.warps += ceil_div(kind.out.heads, kHeads);
   }
-  launcher.launch(prepare<Layout, kHeads>,
+  launcher.launch(prepare<Layout, kHeads, Exit>,
                   {blocks(ceil_div(table.row_count * kinds.warps, kWarps)), kWarps * kWarp}, kinds,
-                  table);
+                  table, args);
 }
 
 }  // namespace
@@ -306,6 +351,19 @@ void prepare_heads(const PrepareAttention& attention, const PrepareIndex& index,
                           : launch<Scalars, 1>(part, table, launcher);
     }
   }
+  if (index.k && !kinds.keeps_pending) remember(table, index.k, index.pending, launcher);
+}
+
+void prepare_and_enter(const PrepareAttention& attention, const PrepareIndex& index,
+                       const EnterCodec& enter, Launcher& launcher) {
+  const RowTable& table = attention.table;
+  const Kinds kinds = kinds_of(attention, index);
+  if (table.phase != Phase::kDecode || !suits_vectors(kinds) || !suits_entrance(enter)) {
+    prepare_heads(attention, index, launcher);
+    return run(enter, launcher);
+  }
+  with_head_size(enter.keys.dim,
+                 [&]<int kDim> { launch<Vectors, 1, Coded<kDim>>(kinds, table, launcher, enter); });
   if (index.k && !kinds.keeps_pending) remember(table, index.k, index.pending, launcher);
 }
 

@@ -1,15 +1,9 @@
-// How a warp brings 16 keys or values into shared memory as f16. The tensor-core kernels know the
-// cache's type only through these two readers, which have the same four steps:
-//
-//   aim     lane i names entry i, and entries from `count` on will be zeros
-//   copy    starts asynchronous copies into the tile, which must be free
-//   load    starts loads into registers
-//   unpack  writes those to the tile
+// Where a row finds a compressed cache's entries, and how prefill rows that share their keys bring
+// them into shared memory as f16.
 #pragma once
 
-#include <type_traits>
-
 #include "backends/cuda/attention.cuh"
+#include "backends/cuda/codes.cuh"
 #include "ops/cache_entry.h"
 
 namespace godwit::cuda {
@@ -21,45 +15,49 @@ inline constexpr int kRecordPageShift = 6;
 struct Viewer {
   Run run;
   int position, cache_head;
-};
+  int first_coded, last_coded;  ///< Window::is_exact holds for the tokens outside these
 
-template <int kDim>
-class PlainReader {
- public:
-  __device__ explicit PlainReader(bool is_key) : is_key_(is_key) {}
+  __device__ Viewer(const Window& window, const Run& run, int position, int cache_head)
+      : run(run),
+        position(position),
+        cache_head(cache_head),
+        first_coded(window.first),
+        last_coded((position | (window.grain - 1)) - window.span) {}
 
-  __device__ static uint32_t locate(const Attention& op, const Viewer& viewer, int token) {
-    return find_entry(op, viewer.run.slot, viewer.cache_head, token);
+  __device__ bool is_exact(int token) const { return token<first_coded | token> last_coded; }
+
+  /// Whether any of the 16 tokens from `first` on is exact.
+  __device__ bool sees_exact(int first) const {
+    return is_exact(first) || is_exact(first + kTileKeys - 1);
   }
 
-  __device__ void aim(uint32_t entry, int count) { entry_ = entry, count_ = count; }
-  template <Reuse kReuse>
-  __device__ void copy(const Attention& op, CacheTile<kDim>& tile) const {
-    tile.template fetch<kReuse>(is_key_ ? op.keys : op.values, entry_, count_);
+  __device__ uint32_t page(const RowTable& table, int token) const {
+    return table.pages[int64_t{run.slot} * table.pages_per_slot + (token >> kRecordPageShift)];
   }
-  __device__ void load(const Attention& /*op*/) {}
-  __device__ void unpack(const Attention& /*op*/, CacheTile<kDim>& /*tile*/) const {}
 
- private:
-  bool is_key_;
-  uint32_t entry_;
-  int count_;
+  template <int kDim>
+  __device__ const Half* exact_entry(const Attention& op, bool is_key, int token) const {
+    const bool is_fresh = token >= run.position;
+    const int64_t row =
+        is_fresh ? run.first_row + token - run.position : op.exact.window.kept_row(run.slot, token);
+    const void* fresh = is_key ? op.exact.keys.fresh.data : op.exact.values.fresh.data;
+    const void* kept = is_key ? op.exact.keys.kept : op.exact.values.kept;
+    return static_cast<const Half*>(is_fresh ? fresh : kept) +
+           (row * op.keys.heads + cache_head) * kDim;
+  }
 };
 
 /// A chunk's 32 codes as pairs of f16, in the order of their steps.
 struct ChunkPairs {
   uint32_t pairs[kv::kChunk / 2];
 
-  /// Each code is 512 + its level's index. The planes are transposed as a bit matrix would be.
+  /// Each code is 512 + its level's index.
   __device__ static ChunkPairs of_trellis(uint4 words) {
-    const uint2 low = interleave<1>(kv::second_plane(words.x), words.y);
-    const uint2 high = interleave<1>(words.z, words.w);
-    const uint2 even = interleave<2>(low.x, high.x), odd = interleave<2>(low.y, high.y);
-    const uint32_t nibbles[4] = {even.x, odd.x, even.y, odd.y};
+    const Nibbles nibbles(kv::second_plane(words.x), words.y, words.z, words.w);
     const uint32_t lowest = kv::lowest_plane(words.x);
     // Byte i has twice the index of step 8 i + j.
     const auto quad = [&](int j) {
-      return (j < 4 ? nibbles[j % 4] << 2 : nibbles[j % 4] >> 2) & 0x3c3c3c3c |
+      return (j < 4 ? nibbles.words[j % 4] << 2 : nibbles.words[j % 4] >> 2) & 0x3c3c3c3c |
              (j == 0 ? lowest << 1 : lowest >> (j - 1)) & 0x02020202;
     };
     ChunkPairs made;
@@ -82,170 +80,145 @@ struct ChunkPairs {
   }
 
  private:
-  /// Puts each field of `b` above the same field of `a`: the even ones in x, and the odd in y.
-  template <int kBits>
-  __device__ static uint2 interleave(uint32_t a, uint32_t b) {
-    constexpr uint32_t kEven = kBits == 1 ? 0x55555555 : 0x33333333;
-    return {select(a, b << kBits, kEven), select(a >> kBits, b, kEven)};
-  }
-
-  /// The compiler would spend two instructions on this.
-  __device__ static uint32_t select(uint32_t where_set, uint32_t elsewhere, uint32_t mask) {
-    uint32_t bits;
-    asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(bits) : "r"(where_set), "r"(elsewhere), "r"(mask));
-    return bits;
-  }
-
   __device__ static void widen(uint32_t bytes, uint32_t top, uint32_t& first, uint32_t& second) {
     first = __byte_perm(bytes, top, 0x4140);
     second = __byte_perm(bytes, top, 0x4342);
   }
 };
 
-/// For our own codecs. In each pass a lane takes one chunk of one record. Entries of the exact
-/// window are copied instead.
+/// A warp's way with the 16 keys or values from `first` on, which is a multiple of 16. In each pass
+/// a lane takes one chunk of one record. Tokens past the viewer's position become zeros.
 template <int kDim, int kPasses = kDim / 64>
 class RecordReader {
  public:
   /// With fewer passes than a tile takes, several warps share it.
-  __device__ explicit RecordReader(bool is_key, int first_pass = 0)
-      : is_key_(is_key), first_pass_(first_pass) {}
-
-  __device__ static uint32_t locate(const Attention& op, const Viewer& viewer, int token) {
-    const Run& run = viewer.run;
-    const Window& window = op.exact.window;
-    const uint32_t coded = find_entry(op, run.slot, viewer.cache_head, token);
-    if (!window.is_exact(token, viewer.position)) return coded;
-    const bool is_fresh = token >= run.position;
-    const auto row = uint32_t(is_fresh ? run.first_row + token - run.position
-                                       : window.kept_row(run.slot, token));
-    return (is_fresh ? kFresh : kKept) | (row * op.keys.heads + viewer.cache_head);
+  __device__ RecordReader(bool is_key, int bits, int first_pass = 0)
+      : is_key_(is_key), bits_(bits) {
+    // Eight neighbouring lanes store to different banks of a swizzled tile.
+    const uint32_t eight = lane_id() / 8u;
+    first_row_ = eight / kChunks * 8 + eight % kChunks + (lane_id() & (8 - kChunks)) +
+                 first_pass * kPassRows;
   }
 
-  __device__ void aim(uint32_t source, int count) {
-    source_ = lane_id() % kTileKeys < count ? source : kAbsent;
-  }
-
-  template <Reuse kReuse = Reuse::kL2, class Tile>
-  __device__ void copy(const Attention& op, Tile&& tile) const {
-    if (!__any_sync(kAllLanes, is_exact(source_))) return;
-    const void* fresh = is_key_ ? op.exact.keys.fresh.data : op.exact.values.fresh.data;
-    const void* kept = is_key_ ? op.exact.keys.kept : op.exact.values.kept;
-#pragma unroll 1
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const uint32_t source = source_of(pass);
-      const uint4* from = static_cast<const uint4*>(source & kFresh ? fresh : kept) +
-                          uint64_t{source & ~kAbsent} * (kDim / 8);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (is_exact(source)) copy_async(tile.piece(row_of(pass), piece_of(i)), from + piece_of(i));
-      }
-    }
-  }
-
-  /// Nothing here uses what it loads, and so nothing waits.
-  __device__ void load(const Attention& op) {
-    const auto each_pass = [&](int bits, auto read) {
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const RecordPlace place = place_of(op, bits, source_of(pass));
-        words_[pass] = read(place.codes + lane_id() % kChunks * bits);
-        tags_[pass] = is_key_ ? *reinterpret_cast<const uint32_t*>(place.tag) : *place.tag;
-      }
-    };
-    const auto read_four = [](const uint32_t* at) { return *reinterpret_cast<const uint4*>(at); };
-    const int bits = bits_of(op);
-    if (bits == 4) {
-      each_pass(4, read_four);
-    } else if (bits == 2) {
-      each_pass(2, [](const uint32_t* at) {
-        const uint2 words = *reinterpret_cast<const uint2*>(at);
-        return uint4{words.x, words.y, 0, 0};
-      });
-    } else if (bits == 3) {
-      each_pass(3, [](const uint32_t* at) { return uint4{at[0], at[1], at[2], 0}; });
-    } else {
-      each_pass(8, read_four);
-    }
-  }
-
-  template <class Tile>
-  __device__ void unpack(const Attention& op, Tile&& tile) const {
-    const int bits = bits_of(op);
-    if (bits == 8) {
-      write(tile, 1024 + kv::kByteCentre, 0, [&](int pass, uint32_t source) {
-        // The chunk's other half came into L1 with the first.
-        const auto* chunks = reinterpret_cast<const uint4*>(place_of(op, 8, source).codes);
-        return ChunkPairs::of_bytes(words_[pass], chunks[lane_id() % kChunks * 2 + 1]);
-      });
-    } else {
-      const kv::Levels levels = kv::trellis_levels(bits);
-      write(tile, 512 + levels.centre, levels.bend,
-            [&](int pass, uint32_t) { return ChunkPairs::of_trellis(words_[pass]); });
-    }
-  }
-
- private:
-  static constexpr int kChunks = kDim / kv::kChunk;
-  /// A source is an entry of the plane, or with one of these flags, of the exact entries.
-  static constexpr uint32_t kKept = 1u << 30, kFresh = 1u << 31, kAbsent = kKept | kFresh;
-
-  __device__ static bool is_exact(uint32_t source) { return source >= kKept && source < kAbsent; }
-  __device__ static int piece_of(int i) { return lane_id() % kChunks + kChunks * i; }
-
-  /// Eight neighbouring lanes store to different banks of a swizzled tile.
-  __device__ uint32_t row_of(int pass) const {
-    const uint32_t eight = lane_id() / 8u + 4 * (first_pass_ + pass);
-    return eight / kChunks * 8 + eight % kChunks + (lane_id() & (8 - kChunks));
-  }
-  __device__ uint32_t source_of(int pass) const {
-    return __shfl_sync(kAllLanes, source_, row_of(pass));
-  }
-
-  __device__ int bits_of(const Attention& op) const {
-    return is_key_ ? op.keys.format.bits : op.values.format.bits;
-  }
-
-  /// What is not a record reads the plane's first, and ignores it.
-  __device__ RecordPlace place_of(const Attention& op, int bits, uint32_t source) const {
+  /// Starts loads into registers. Nothing here uses them, and so nothing waits.
+  __device__ void load(const Attention& op, const Viewer& viewer, uint32_t page, int first) {
     const CachePlane plane{.data = is_key_ ? op.keys.data : op.values.data,
                            .dim = kDim,
                            .page_shift = kRecordPageShift,
-                           .format = {KvCoding::kTrellis, uint8_t(bits), is_key_}};
-    return {plane, source < kKept ? source : 0};
-  }
-
-  template <class Tile, class Pairs>
-  __device__ void write(Tile& tile, float centre, float bend, Pairs pairs_of) const {
-    const __half2 centres = __float2half2_rn(centre), bends = __float2half2_rn(bend);
+                           .format = {KvCoding::kTrellis, uint8_t(bits_), is_key_}};
+    const RecordPlace place(plane,
+                            int64_t{page * op.keys.heads + viewer.cache_head} << kRecordPageShift);
+    const uint32_t row = first % (1u << kRecordPageShift) + first_row_;
+    codes_ = place.codes + (row * kChunks + lane_id() % kChunks) * bits_;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const uint32_t source = source_of(pass);
-      const auto tag = bits_as<__half2>(source < kKept ? tags_[pass] : 0);
+      const uint32_t* at = codes_of(pass);
+      const uint16_t* tag =
+          place.tag + row * place.tag_halves + pass * kPassRows * place.tag_halves;
+      if (bits_ == 2) {
+        const auto [path, upper] = *reinterpret_cast<const uint2*>(at);
+        words_[pass] = make_uint4(path, upper, 0, 0);
+      } else {
+        words_[pass] =
+            bits_ == 3 ? uint4{at[0], at[1], at[2], 0} : *reinterpret_cast<const uint4*>(at);
+      }
+      tags_[pass] = is_key_ ? *reinterpret_cast<const uint32_t*>(tag) : *tag;
+    }
+  }
+
+  /// Starts asynchronous copies of the exact entries, and returns whether there may be any.
+  template <class Tile>
+  __device__ bool copy(const Attention& op, const Viewer& viewer, int first, Tile&& tile) const {
+    if (!viewer.sees_exact(first)) return false;
+#pragma unroll 1
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int token = first + row_of(pass);
+      if (!viewer.is_exact(token)) continue;
+      const Half* from = viewer.exact_entry<kDim>(op, is_key_, min(token, viewer.position));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        copy_async(tile.piece(row_of(pass), piece_of(i)), from + 8 * piece_of(i),
+                   token <= viewer.position);
+      }
+    }
+    return true;
+  }
+
+  /// A lane's elements, in pieces of eight.
+  struct Pieces {
+    uint4 of_pass[kPasses][4];
+  };
+
+  /// What was loaded.
+  __device__ Pieces decode(const Viewer& viewer, int first) const {
+    if (bits_ == 8) {
+      return levels(viewer, first, 1024 + kv::kByteCentre, 0, [&](int pass) {
+        // The chunk's other half came into L1 with the first.
+        return ChunkPairs::of_bytes(words_[pass],
+                                    reinterpret_cast<const uint4*>(codes_of(pass))[1]);
+      });
+    }
+    const kv::Levels trellis = kv::trellis_levels(bits_);
+    return levels(viewer, first, 512 + trellis.centre, trellis.bend,
+                  [&](int pass) { return ChunkPairs::of_trellis(words_[pass]); });
+  }
+
+  /// Calls visit(row, index in the row, piece).
+  template <class Visit>
+  __device__ void for_each(const Pieces& pieces, Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < 4 * kPasses; ++i) {
+      visit(row_of(i / 4), piece_of(i % 4), pieces.of_pass[i / 4][i % 4]);
+    }
+  }
+
+  /// Writes what was loaded, for all but the exact entries.
+  template <class Tile>
+  __device__ void unpack(const Viewer& viewer, int first, Tile&& tile) const {
+    for_each(decode(viewer, first), [&](uint32_t row, uint32_t index, uint4 piece) {
+      store_shared_if(!viewer.is_exact(first + row), tile.piece(row, index), piece);
+    });
+  }
+
+ private:
+  static constexpr uint32_t kChunks = kDim / kv::kChunk, kPassRows = kWarp / kChunks;
+
+  __device__ static uint32_t piece_of(int i) { return lane_id() % kChunks + kChunks * i; }
+  __device__ uint32_t row_of(int pass) const { return first_row_ + pass * kPassRows; }
+  __device__ const uint32_t* codes_of(int pass) const { return codes_ + pass * kWarp * bits_; }
+
+  template <class Pairs>
+  __device__ Pieces levels(const Viewer& viewer, int first, float centre, float bend,
+                           Pairs pairs_of) const {
+    const __half2 centres = __float2half2_rn(centre), bends = __float2half2_rn(bend);
+    Pieces made;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const auto tag =
+          bits_as<__half2>(first + int(row_of(pass)) <= viewer.position ? tags_[pass] : 0);
       const __half2 scale = __low2half2(tag), offset = __high2half2(tag);
       const __half2 cubic = __hmul2(scale, bends);
-      const ChunkPairs chunk = pairs_of(pass, source);
+      const ChunkPairs chunk = pairs_of(pass);
       const auto level = [&](int i) {
         const __half2 x = __hsub2(bits_as<__half2>(chunk.pairs[i]), centres);
         return bits_as<uint32_t>(__hfma2(x, __hfma2(__hmul2(x, x), cubic, scale), offset));
       };
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        store_shared_if(!is_exact(source), tile.piece(row_of(pass), piece_of(i)),
-                        {level(4 * i), level(4 * i + 1), level(4 * i + 2), level(4 * i + 3)});
+        made.of_pass[pass][i] = {level(4 * i), level(4 * i + 1), level(4 * i + 2),
+                                 level(4 * i + 3)};
       }
     }
+    return made;
   }
 
   bool is_key_;
-  int first_pass_;
-  uint32_t source_;
+  int bits_;
+  uint32_t first_row_;
+  const uint32_t* codes_;
   uint4 words_[kPasses];
   uint32_t tags_[kPasses];
 };
-
-template <int kDim, bool kCompressed>
-using Reader = std::conditional_t<kCompressed, RecordReader<kDim>, PlainReader<kDim>>;
 
 /// Calls visit.operator()<dim, whether the cache is compressed>().
 template <class Visit>

@@ -1,5 +1,6 @@
 #include "backends/cuda/schedule.h"
 
+#include "backends/cuda/codec_fusions.h"
 #include "backends/cuda/kernels.h"
 
 namespace godwit::cuda {
@@ -45,8 +46,23 @@ size_t fuse_delta_block(std::span<const Op> ops, Launcher& launcher) {
 size_t fuse_preparations(std::span<const Op> ops, Launcher& launcher) {
   const auto* attention = op_at<PrepareAttention>(ops, 0);
   const auto* index = op_at<PrepareIndex>(ops, 1);
+  const auto* enter = op_at<EnterCodec>(ops, index ? 2 : 1);
+  if (attention && enter && !attention->paged && attention->q_out.data == enter->q.data &&
+      attention->keys.data == enter->k.data && attention->values.data == enter->v.data) {
+    prepare_and_enter(*attention, index ? *index : PrepareIndex{}, *enter, launcher);
+    return index ? 3 : 2;
+  }
   if (!attention || !index) return 0;
   prepare_heads(*attention, *index, launcher);
+  return 2;
+}
+
+size_t fuse_leaving_codec(std::span<const Op> ops, Launcher& launcher) {
+  const auto* attention = op_at<Attention>(ops, 0);
+  const auto* leave = op_at<LeaveCodec>(ops, 1);
+  if (!attention || !leave || !attention->keys.format || attention->gate) return 0;
+  if (attention->out.data != leave->out.data) return 0;
+  attend_and_leave(*attention, *leave, launcher);
   return 2;
 }
 
@@ -80,8 +96,8 @@ void queue_op(const Op& op, Launcher& launcher) {
 void queue_program(std::span<const Op> ops, Launcher& launcher) {
   while (!ops.empty()) {
     launcher.workspace().rewind(0);
-    for (const auto queue :
-         {fuse_update_into_read, fuse_delta_block, fuse_preparations, fuse_routing, queue_alone}) {
+    for (const auto queue : {fuse_update_into_read, fuse_delta_block, fuse_preparations,
+                             fuse_leaving_codec, fuse_routing, queue_alone}) {
       if (const size_t taken = queue(ops, launcher)) {
         ops = ops.subspan(taken);
         break;

@@ -92,6 +92,22 @@ __device__ inline void multiply_f16(Sums* sums, const Fragment& a, uint64_t b) {
       GODWIT_SUMS(6), GODWIT_SUMS(7) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
+/// The same for sums[0..16) and 128 columns, of which the second 64 start `apart` bytes on.
+__device__ inline void multiply_f16(Sums* sums, const Fragment& a, uint64_t b, uint32_t apart) {
+  GODWIT_SM90A(
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
+      "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"
+      "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"
+      "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,"
+      "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, "
+      "{%64,%65,%66,%67}, %68, 1, 1, 1, 1;" : GODWIT_SUMS(0),
+      GODWIT_SUMS(1), GODWIT_SUMS(2), GODWIT_SUMS(3), GODWIT_SUMS(4), GODWIT_SUMS(5),
+      GODWIT_SUMS(6), GODWIT_SUMS(7), GODWIT_SUMS(8), GODWIT_SUMS(9), GODWIT_SUMS(10),
+      GODWIT_SUMS(11), GODWIT_SUMS(12), GODWIT_SUMS(13), GODWIT_SUMS(14),
+      GODWIT_SUMS(15) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
+      "l"(b + ((apart / 16 - 1) << 16)));
+}
+
 /// Queues sums[0..8) += a b^T for f16, with 64 rows of each in shared memory. Unless `adds`, it
 /// overwrites the sums.
 __device__ inline void multiply_f16(Sums* sums, uint64_t a, uint64_t b, bool adds) {
