@@ -11,6 +11,7 @@
 #include "core/numeric.h"
 #include "harness.h"
 #include "inputs.h"
+#include "ops/tensor.h"
 
 namespace godwit::bench {
 namespace {
@@ -105,12 +106,13 @@ struct Inputs {
   }
 };
 
-/// One row of a host array of bf16, in float32.
+/// One row of a host array of any floats, in float32.
 Array row_of(const Array& array, int row) {
   const Output& view = array.view();
-  const auto* first = static_cast<const BFloat16*>(view.data) + row * view.strides[0];
   std::vector<float> values(view.strides[0]);
-  std::transform(first, first + values.size(), values.begin(), [](BFloat16 x) { return float(x); });
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    values[i] = load_element(view.data, view.type, row * view.strides[0] + i);
+  }
   return Array(Device::reference(), DType::kF32, {1, view.shape[1], view.shape[2]}).set(values);
 }
 
