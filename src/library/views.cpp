@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "backends/cpu/packing.h"
+#include "backends/vulkan/decoders.h"
 #include "ops/batch_table.h"
 #ifdef GODWIT_HAS_CUDA
 #include "backends/cuda/kernels.h"
@@ -39,6 +40,7 @@ size_t packed_bytes(Kind kind, const MatrixShape& shape) {
 #ifdef GODWIT_HAS_CUDA
   if (kind == Kind::kCuda) return cuda::packed_bytes(shape);
 #endif
+  if (kind == Kind::kVulkan) return vulkan::packed_bytes(shape);
   return kind == Kind::kCpu ? cpu::packed_bytes(shape) : shape.bytes();
 }
 

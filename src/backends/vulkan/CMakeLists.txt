@@ -19,6 +19,7 @@ set(shaders
   matmul_dot
   matmul_matrices
   matvec
+  matvec_experts
   mix_down
   mix_gates
   mix_up
@@ -37,6 +38,7 @@ set(shaders
   random_weights
   rank_blocks
   rank_blocks_matrices
+  regroup
   route
   sample_draw
   sample_logprobs

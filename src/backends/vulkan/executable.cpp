@@ -37,11 +37,18 @@ double worst_share(const Op& op) {
          kSubmissionSeconds;
 }
 
+template <class First, class Second>
+bool starts_with_fused(std::span<const Op> ops) {
+  const auto* first = std::get_if<First>(&ops.front());
+  const auto* second = ops.size() > 1 ? std::get_if<Second>(&ops[1]) : nullptr;
+  return first && second && can_fuse(*first, *second);
+}
+
 /// Removes the first op from `ops` and returns it, with the next if the two are fused.
 std::span<const Op> take_front(std::span<const Op>& ops) {
-  const auto* update = std::get_if<Accumulate>(&ops.front());
-  const auto* mix = ops.size() > 1 ? std::get_if<MixStreams>(&ops[1]) : nullptr;
-  const size_t count = update && mix && can_fuse(*update, *mix) ? 2 : 1;
+  const bool is_fused =
+      starts_with_fused<Accumulate, MixStreams>(ops) || starts_with_fused<Route, Experts>(ops);
+  const size_t count = is_fused ? 2 : 1;
   return std::exchange(ops, ops.subspan(count)).first(count);
 }
 
@@ -50,6 +57,8 @@ void queue_alone(std::span<const Op> taken, Launcher& launcher) {
   try {
     if (taken.size() == 1) {
       queue_op(taken[0], launcher);
+    } else if (const auto* route = std::get_if<Route>(&taken.front())) {
+      queue_fused(*route, std::get<Experts>(taken[1]), launcher);
     } else {
       queue_fused(std::get<Accumulate>(taken[0]), std::get<MixStreams>(taken[1]), launcher);
     }

@@ -28,13 +28,16 @@ struct Traits {
   bool integer_dot = false;           ///< packed 8-bit dot products
   bool cooperative_matrices = false;  ///< square ones in f16, with f32 sums
   int matrix_side = 0;                ///< theirs: 16 or 8
+
+  /// In a workgroup that has a subgroup for each matrix across `width`.
+  int threads_across(int width) const { return width / matrix_side * subgroup_size; }
 };
 
 /// A shader and its specialisation constants. Each distinct one is a pipeline to compile.
 struct Kernel {
   std::string_view shader;             ///< the stem of its file in shaders/
-  int threads = 0;                     ///< constant 0: a multiple of 64
-  std::array<int32_t, 7> constants{};  ///< 1 to 7
+  int threads = 0;                     ///< constant 0: a multiple of 64, or of the subgroup size
+  std::array<int32_t, 9> constants{};  ///< 1 to 9
 
   auto operator<=>(const Kernel&) const = default;
 };

@@ -8,17 +8,20 @@
 #include "backends/vulkan/recorder.h"
 #include "core/error.h"
 #include "core/thread_pool.h"
+#include "ops/standalone_ops.h"
 
 namespace godwit::vulkan {
 namespace {
 
 constexpr int kHostThreads = 8;      // they wait on page faults more than they compute
 constexpr size_t kVectorBytes = 16;  // kernels may read a whole vector past a matrix's end
+constexpr int64_t kPassageBytes = 4 << 20;
 
 class VulkanBackend final : public Backend {
  public:
   explicit VulkanBackend(std::shared_ptr<Gpu> gpu)
       : queue_(std::make_shared<Queue>(std::move(gpu))),
+        passage_(queue_->allocate(kPassageBytes)),
         host_threads_(std::min(kHostThreads, available_cores())) {}
 
   std::string name() const override { return queue_->gpu().name(); }
@@ -48,11 +51,22 @@ class VulkanBackend final : public Backend {
 
   size_t packed_bytes(const MatrixShape& shape) const override {
     require(has_decoder(shape), "Vulkan cannot read {} weights", type_name(shape.type));
-    return round_up(static_cast<size_t>(shape.bytes()), kVectorBytes) + kVectorBytes;
+    return round_up(static_cast<size_t>(vulkan::packed_bytes(shape)), kVectorBytes) + kVectorBytes;
   }
 
   void pack(const StoredMatrix& matrix, void* to) override {
-    upload(to, matrix.data, matrix.bytes());
+    if (!is_regrouped(matrix.type)) return upload(to, matrix.data, matrix.bytes());
+    const int64_t most_rows = kPassageBytes / matrix.row_bytes();
+    need(most_rows > 0, "rows of weights of at most 4 MB");
+    for (int64_t first = 0; first < matrix.rows; first += most_rows) {
+      const MatrixShape part{matrix.type, std::min(most_rows, matrix.rows - first), matrix.cols};
+      std::byte* const packed = static_cast<std::byte*>(to) + first * packed_row_bytes(part);
+      upload(passage_.get(), matrix.row(first), part.bytes());
+      queue_->record(part.bytes(), [&](VkCommandBuffer commands) {
+        Recorder recorder(queue_->gpu(), commands, nullptr);
+        queue_op(Pack{part, passage_.get(), packed}, recorder);
+      });
+    }
   }
 
   void pack_random(const MatrixShape& shape, RandomWeights random, void* to) override {
@@ -78,6 +92,7 @@ class VulkanBackend final : public Backend {
 
  private:
   std::shared_ptr<Queue> queue_;
+  Buffer passage_;  ///< holds stored rows until they are regrouped
   ThreadPool host_threads_;
 };
 

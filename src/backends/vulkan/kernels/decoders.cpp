@@ -36,6 +36,16 @@ Codebook make_codebook() {
 
 }  // namespace
 
+Regrouping regrouping_of(const MatrixShape& shape) {
+  if (!is_regrouped(shape.type)) return {};
+  const int64_t words = packed_bytes(shape) / 4;
+  need(words <= INT32_MAX, "matrices of less than 8 GB in Q8_0, Q4_0 and IQ4_NL");
+  return {.words = static_cast<uint>(words),
+          .row_words = static_cast<uint>(packed_row_bytes(shape) / 4),
+          .row_blocks = static_cast<uint>(shape.cols / block_weights(shape.type)),
+          .code_words = shape.type == WeightType::kQ8_0 ? 8u : 4u};
+}
+
 CodeGroups code_groups(WeightType type) {
   return with_format(type, []<class F>(F) -> CodeGroups {
     if constexpr (requires { F::kGroup; }) {

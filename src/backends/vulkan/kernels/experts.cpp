@@ -1,30 +1,44 @@
 // Experts. A choice is one element of `ids`. Each has its own row of every intermediate result, and
-// a last pass adds a token's rows in a fixed order.
+// the last stage adds a token's rows in a fixed order.
+#include "backends/vulkan/fusions.h"
 #include "backends/vulkan/kernels/products.h"
+#include "backends/vulkan/kernels/quads.h"
 
 namespace godwit::vulkan {
 namespace {
 
-struct Results {
-  Tensor routed, shared;
-};
-
-Results decode(const Experts& op, Products& products) {
+/// The shared expert is a stage ahead of the others, as their sum needs its result. The first stage
+/// does not read the choices, so `route` can make them meanwhile.
+void decode(const Route* route, const Experts& op, Launcher& launcher) {
+  Products products(launcher, op.arithmetic);
+  const auto& [gate, up, down] = op.routed;
   const int rows = op.x.rows;
-  const int choices = rows * op.ids.cols;
-  const Tensor hidden = products.scratch(DType::kF32, choices, op.routed.gate.rows);
+  const int used = op.ids.cols;
+  const Tensor hidden = products.scratch(DType::kF32, rows * used, gate.rows);
   const Tensor shared_hidden = products.scratch(DType::kF32, rows, op.shared.gate.rows);
-  const Results results{products.scratch(DType::kF32, choices, op.x.cols),
-                        products.scratch(DType::kF32, rows, op.x.cols)};
-  products.matvec(op.routed.gate, op.routed.up, op.x, hidden, op.ids);
+  const Tensor shared = products.scratch(DType::kF32, rows, op.x.cols);
+
+  if (route) {
+    queue_op(*route, launcher);
+    products.join_stage();
+  }
   products.matvec(op.shared.gate, op.shared.up, op.x, shared_hidden);
   products.next_stage();
-  products.matvec(op.routed.down, {}, hidden, results.routed, op.ids);
-  products.matvec(op.shared.down, {}, shared_hidden, results.shared);
-  return results;
+  products.matvec(gate, up, op.x, hidden, op.ids);
+  products.matvec(op.shared.down, {}, shared_hidden, shared);
+  products.next_stage();
+  const Teams::Share share{.outputs = 4, .octets = 6};
+  const Teams teams(launcher.traits(), 1, down.cols, share, used);
+  products.dispatch(
+      teams.kernel("matvec_experts", down.type, down.type, {used}),
+      int64_t{rows} * ceil_div(op.x.cols, share.outputs),
+      MatvecExpertsArgs{mirror(down, launcher), mirror_f32(hidden), op.ids.data, op.weights.data,
+                        shared.data, op.shared_logit.data, mirror_f32(op.out).data, rows});
 }
 
-Results prefill(const Experts& op, Products& products, Arena& workspace) {
+void prefill(const Experts& op, Launcher& launcher) {
+  Products products(launcher, op.arithmetic);
+  Arena& workspace = launcher.workspace();
   const auto& [gate, up, down] = op.routed;
   const int rows = op.x.rows;
   const int used = op.ids.cols;
@@ -57,21 +71,30 @@ Results prefill(const Experts& op, Products& products, Arena& workspace) {
   products.next_stage();
   products.matmul(op.shared.down, shared_hidden, shared);
   products.matmul(down, hidden, routed, grouping);
-  return {routed, shared};
+  products.next_stage();
+  products.for_octets("combine_experts", {op.ids.cols, int(routed.type)}, op.out,
+                      CombineArgs{mirror(routed), mirror(shared), mirror(op.weights),
+                                  mirror(op.out), op.shared_logit.data});
 }
 
 }  // namespace
 
 template <>
 void queue_op(const Experts& op, Launcher& launcher) {
-  Products products(launcher, op.arithmetic);
-  const auto [routed, shared] = op.arithmetic.phase == Phase::kDecode
-                                    ? decode(op, products)
-                                    : prefill(op, products, launcher.workspace());
-  products.next_stage();
-  products.for_octets("combine_experts", {op.ids.cols, int(routed.type)}, op.out,
-                      CombineArgs{mirror(routed), mirror(shared), mirror(op.weights),
-                                  mirror(op.out), op.shared_logit.data});
+  if (op.arithmetic.phase == Phase::kDecode) {
+    decode(nullptr, op, launcher);
+  } else {
+    prefill(op, launcher);
+  }
+}
+
+bool can_fuse(const Route& route, const Experts& experts) {
+  return experts.arithmetic.phase == Phase::kDecode && route.ids.data == experts.ids.data &&
+         route.weights.data == experts.weights.data;
+}
+
+void queue_fused(const Route& route, const Experts& experts, Launcher& launcher) {
+  decode(&route, experts, launcher);
 }
 
 }  // namespace godwit::vulkan

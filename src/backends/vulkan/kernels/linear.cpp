@@ -1,5 +1,6 @@
 #include <vector>
 
+#include "backends/vulkan/decoders.h"
 #include "backends/vulkan/kernels/products.h"
 #include "ops/standalone_ops.h"
 
@@ -8,13 +9,18 @@ namespace godwit::vulkan {
 template <>
 void queue_op(const Embed& op, Launcher& launcher) {
   const auto cols = static_cast<int>(op.weight.cols);
-  launcher.dispatch({"embed", kMaxThreads, {int(op.weight.type)}},
+  launcher.dispatch({"embed", kMaxThreads, {packed_format(op.weight.type)}},
                     int64_t{op.out.rows} * ceil_div(cols, kMaxThreads),
                     EmbedArgs{mirror(op.table), mirror(op.weight, launcher), mirror(op.out), cols});
 }
 
 template <>
 void queue_op(const Pack& op, Launcher& launcher) {
+  if (const Regrouping regrouping = regrouping_of(op.shape); regrouping.words > 0) {
+    launcher.dispatch({"regroup", kMaxThreads}, ceil_div(int64_t{regrouping.words}, kMaxThreads),
+                      RegroupArgs{op.stored, op.packed, regrouping});
+    return;
+  }
   launcher.dispatch({"pack", kMaxThreads}, ceil_div(op.shape.bytes(), 8 * kMaxThreads),
                     PackArgs{op.stored, op.packed, op.shape.bytes()});
 }

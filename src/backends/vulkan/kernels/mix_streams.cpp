@@ -29,22 +29,23 @@ void decode(const Accumulate& update, const MixStreams& op, Launcher& launcher) 
       products.scratch(DType::kF32, rows * streams, rank + round_up(streams + 1, 4));
 
   const auto add_terms = [&](const Weight& weight, int first_term) {
-    const Teams teams(rows, weight.rows * streams, op.out.cols);
+    const Teams teams(launcher.traits(), rows, op.out.cols, {.outputs = 4, .octets = 2});
     products.dispatch(
         teams.kernel("mix_down", weight.type, weight.type, constants),
-        ceil_div(weight.rows, teams.slots()) * streams * ceil_div(rows, teams.tokens),
-        MixDownArgs{mirror(weight, launcher), input, mirror(terms), first_term, rows, teams.lanes});
+        ceil_div(weight.rows, teams.slots()) * streams * ceil_div(rows, teams.tokens()),
+        MixDownArgs{mirror(weight, launcher), input, mirror(terms), first_term, rows});
   };
   add_terms(op.down, 0);
   if (op.inject) add_terms(op.inject, rank);
   products.next_stage();
 
-  const Teams teams(rows, op.up.rows, rank, streams);
+  const Teams teams(launcher.traits(), rows, rank, {.outputs = rows == 1 ? 1 : 4, .octets = 6},
+                    streams);
   products.dispatch(
       teams.kernel("mix_up", op.up.type, op.up.type, constants),
-      int64_t{ceil_div(op.out.cols, teams.slots() / streams)} * ceil_div(rows, teams.tokens),
+      int64_t{ceil_div(op.out.cols, teams.slots() / streams)} * ceil_div(rows, teams.tokens()),
       MixUpArgs{mirror(op.up, launcher), input, mirror(terms), mirror_f32(op.out),
-                inject_weights_of(op), rank, rows, teams.lanes});
+                inject_weights_of(op), rank, rows});
 }
 
 void prefill(const MixStreams& op, Launcher& launcher) {

@@ -1,6 +1,7 @@
 #include "backends/vulkan/kernels/products.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "backends/vulkan/decoders.h"
 #include "backends/vulkan/kernels/quads.h"
@@ -9,14 +10,42 @@
 namespace godwit::vulkan {
 namespace {
 
-Kernel matmul_kernel(int form, WeightType weight_type, DType output_type, const Traits& traits) {
-  const auto format = static_cast<int>(weight_type);
+constexpr int kMostTokens = 4;
+constexpr int kMostSteps = 6;
+constexpr int kTeamThreads = 128;  ///< that narrow teams fill together
+/// Below this many weights, a product is bound by the length of each thread's work.
+constexpr int64_t kFewWeights = 4 << 20;
+
+/// A power of two within a subgroup, or else whole subgroups.
+int lanes_for(int wanted, int most, int subgroup_size) {
+  if (wanted > subgroup_size && most >= subgroup_size) {
+    return std::min(round_up(wanted, subgroup_size), most / subgroup_size * subgroup_size);
+  }
+  return static_cast<int>(std::clamp(std::bit_ceil(static_cast<unsigned>(wanted)), 4u,
+                                     std::bit_floor(static_cast<unsigned>(most))));
+}
+
+/// The kernel of a prefill product, and the outputs in its tiles.
+struct Tiler {
+  Kernel kernel;
+  int outputs = kTileOutputs;
+};
+
+/// Few outputs of long rows get narrow tiles, which are twice as many. Both give the same bits.
+Tiler matrix_tiler(const Factor& weights, const Tensor& y, bool is_grouped, const Traits& traits) {
+  const int outputs = is_grouped || weights.rows >= weights.cols ? kTileOutputs : kTileOutputs / 2;
+  const bool skips = is_grouped || y.rows < kMatrixTileTokens;
+  return {{"matmul_matrices",
+           kMatrixTileTokens,
+           {packed_format(weights.type), static_cast<int>(y.type), traits.matrix_side,
+            traits.subgroup_size, outputs, skips, y.cols % 8 == 0}},
+          outputs};
+}
+
+Kernel matmul_kernel(int form, WeightType weight_type, DType output_type) {
+  const int format = packed_format(weight_type);
   const auto output = static_cast<int>(output_type);
   if (form == kFloats) return {"matmul", kMaxThreads, {format, output}};
-  if (form == kHalves) {
-    return {
-        "matmul_matrices", kMaxThreads, {format, output, traits.matrix_side, traits.subgroup_size}};
-  }
   const CodeGroups groups = code_groups(weight_type);
   return {"matmul_dot",
           kMaxThreads,
@@ -27,20 +56,26 @@ Kernel matmul_kernel(int form, WeightType weight_type, DType output_type, const 
 
 Weights mirror(const Factor& factor, Launcher& launcher) {
   return {factor.data, codebook(factor.type, launcher), static_cast<int>(factor.rows),
-          static_cast<int>(factor.row_bytes())};
+          static_cast<int>(packed_row_bytes(factor))};
 }
 
-// A lane takes about four octets, which repays its share of the reduction. It takes fewer while
-// there are too few threads to keep a large GPU's memory busy.
-Teams::Teams(int rows, int64_t outputs, int64_t cols, int slots)
-    : tokens(rows == 1 ? 1 : kMostTokens), lanes(4) {
-  constexpr int64_t kBusyThreads = 1 << 16;
-  const int64_t octets = cols / 8;
-  for (int64_t wider = 8; wider <= std::min<int64_t>(octets, kMaxThreads); wider *= 2) {
-    const bool is_busy = outputs / kOutputs * lanes >= kBusyThreads;
-    if ((is_busy && octets < 4 * wider) || kMaxThreads / wider * kOutputs < slots) break;
-    lanes = static_cast<int>(wider);
-  }
+Teams::Teams(const Traits& traits, int rows, int64_t cols, Share share, int least_teams)
+    : tokens_(rows == 1 ? 1 : kMostTokens),
+      outputs_(share.outputs),
+      octets_(static_cast<int>(cols / 8)),
+      lanes_(lanes_for(ceil_div(octets_, share.octets), kMaxThreads / least_teams,
+                       traits.subgroup_size)),
+      threads_(
+          round_up(std::max(least_teams, kTeamThreads / lanes_) * lanes_, traits.subgroup_size)) {}
+
+Kernel Teams::kernel(std::string_view shader, WeightType even, WeightType odd,
+                     std::array<int32_t, 2> own) const {
+  const int each = ceil_div(octets_, lanes_);
+  const int steps = ceil_div(each, ceil_div(each, kMostSteps));
+  return {shader,
+          threads_,
+          {own[0], own[1], tokens_, packed_format(even), packed_format(odd), lanes_, steps,
+           octets_ == steps * lanes_, outputs_}};
 }
 
 Tensor Products::scratch(DType type, int rows, int64_t cols) {
@@ -53,11 +88,15 @@ void Products::matvec(const Factor& weights, const Factor& up, const Tensor& x, 
                       const Tensor& ids) {
   const int64_t slots = up.data ? 2 * weights.rows : weights.rows;
   // Each choice has an expert of its own, so no weights serve two.
-  const Teams teams(ids ? 1 : y.rows, slots * (ids ? ids.cols : 1), weights.cols);
-  const Kernel kernel = teams.kernel("matvec", weights.type, up.data ? up.type : weights.type);
-  dispatch(kernel, ceil_div(slots, teams.slots()) * ceil_div(y.rows, teams.tokens),
+  const int rows = ids ? 1 : y.rows;
+  const bool is_small = !ids && slots * weights.cols < kFewWeights;
+  const Teams teams(launcher_.traits(), rows, weights.cols,
+                    {.outputs = rows == 1 ? 2 : 4, .octets = is_small ? 2 : kMostSteps});
+  const Kernel kernel =
+      teams.kernel("matvec", weights.type, up.data ? up.type : weights.type, {up.data ? 1 : 0});
+  dispatch(kernel, ceil_div(slots, teams.slots()) * ceil_div(y.rows, teams.tokens()),
            MatvecArgs{mirror(weights, launcher_), mirror(up, launcher_), mirror_f32(x),
-                      mirror_f32(y), ids.data, y.rows, y.rows / x.rows, teams.lanes});
+                      mirror_f32(y), ids.data, y.rows, y.rows / x.rows});
 }
 
 bool Products::uses_matrices() const {
@@ -110,10 +149,12 @@ Grouping Products::group(const Tensor& ids, int experts) {
 void Products::matmul(const Factor& weights, const Operands& x, const Tensor& y,
                       const Grouping& grouping, int uses) {
   const int form = form_for(weights.type);
-  const Kernel kernel = matmul_kernel(form, weights.type, y.type, launcher_.traits());
+  const Tiler tiler = form == kHalves
+                          ? matrix_tiler(weights, y, grouping.tiles > 0, launcher_.traits())
+                          : Tiler{matmul_kernel(form, weights.type, y.type)};
   const int64_t tiles = grouping.tiles > 0 ? grouping.tiles : ceil_div(y.rows, tile_tokens());
   dispatch(
-      kernel, tiles * ceil_div(weights.rows, kTileOutputs),
+      tiler.kernel, tiles * ceil_div(weights.rows, tiler.outputs),
       MatmulArgs{mirror(weights, launcher_), x.at(form), mirror(y), grouping.groups, y.rows, uses});
 }
 

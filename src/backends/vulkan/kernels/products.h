@@ -24,24 +24,30 @@ struct Factor : MatrixShape {
 
 Weights mirror(const Factor& factor, Launcher& launcher);
 
-/// How lib/matvec.glsl spreads a product. Only `tokens` depends on the number of rows, and it does
-/// not change the order of any sum.
-struct Teams {
-  static constexpr int kOutputs = 4;
-  static constexpr int kMostTokens = 4;
+/// How lib/matvec.glsl spreads a product. Only the lanes decide the order of a sum, and they never
+/// depend on the number of rows.
+class Teams {
+ public:
+  /// What one thread takes.
+  struct Share {
+    int outputs;  ///< rows of weights
+    int octets;   ///< of each, if a workgroup has enough threads
+  };
 
-  int tokens;
-  int lanes;
+  /// For `rows` of the input, each of `cols`, and at least `least_teams` to a workgroup.
+  Teams(const Traits& traits, int rows, int64_t cols, Share share, int least_teams = 1);
 
-  /// For `outputs` sums of `cols` products for each of `rows`, and at least `slots` to a workgroup.
-  Teams(int rows, int64_t outputs, int64_t cols, int slots = 1);
+  /// The rows of the input, and those of the weights, that a workgroup takes.
+  int tokens() const { return tokens_; }
+  int slots() const { return threads_ / lanes_ * outputs_; }
 
-  int slots() const { return kMaxThreads / lanes * kOutputs; }
   /// `own` are the shader's constants, which come before those of lib/matvec.glsl.
   Kernel kernel(std::string_view shader, WeightType even, WeightType odd,
-                std::array<int32_t, 2> own = {}) const {
-    return {shader, kMaxThreads, {own[0], own[1], kOutputs, tokens, int(even), int(odd)}};
-  }
+                std::array<int32_t, 2> own) const;
+
+ private:
+  int tokens_, outputs_, octets_;
+  int lanes_, threads_;
 };
 
 /// What an operand is made of: `kind` and the rest are as in OperandArgs.
@@ -69,6 +75,8 @@ class Products {
       : launcher_(launcher), precision_(arithmetic.precision) {}
 
   void next_stage() { order_ = Order::kAfter; }
+  /// Goes on with the stage that the launcher was last given.
+  void join_stage() { order_ = Order::kAlongside; }
 
   template <class Args>
   void dispatch(const Kernel& kernel, int64_t groups, const Args& args) {

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "backends/vulkan/decoders.h"
 #include "backends/vulkan/shaders/args/random_weights.h"
 #include "formats/weight_formats.h"
 
@@ -40,8 +41,10 @@ bool draw_weights(const MatrixShape& shape, RandomWeights random, void* to, Laun
   if (!args || size > INT32_MAX) return false;
   args->to = to;
   args->seed = random.seed;
-  args->size = static_cast<uint>(size);
-  launcher.dispatch({"random_weights", kMaxThreads}, ceil_div(size, kMaxThreads), *args);
+  args->regrouping = regrouping_of(shape);
+  args->size = is_regrouped(shape.type) ? args->regrouping.words : static_cast<uint>(size);
+  launcher.dispatch({"random_weights", kMaxThreads}, ceil_div(int64_t{args->size}, kMaxThreads),
+                    *args);
   return true;
 }
 

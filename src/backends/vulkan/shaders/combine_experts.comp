@@ -1,6 +1,6 @@
 #version 460
-// The end of Experts: a thread adds eight columns of a row's experts, in the order of its choices.
-// Memory bounds it in prefill, and latency in decoding.
+// The end of Experts in prefill: a thread adds eight columns of a row's experts, in the order of
+// its choices. Memory bounds it.
 
 #include "lib/shader.glsl"
 

@@ -36,7 +36,7 @@ void multiply_quad(int quad) {
 }
 
 void main() {
-  const Tile tile = find_tile(kTileTokens);
+  const Tile tile = find_tile(kTileTokens, kTileOutputs);
   if (tile.tokens == 0) return;
   const int cols = args.x.values.cols;
   const int octet = thread_index() % kOctets;

@@ -57,7 +57,7 @@ void multiply_group(int run) {
 }
 
 void main() {
-  const Tile tile = find_tile(kTileTokens);
+  const Tile tile = find_tile(kTileTokens, kTileOutputs);
   if (tile.tokens == 0) return;
   const int runs = args.x.values.cols / 16;
   const int own_run = thread_index() % kStepRuns;

@@ -2,11 +2,11 @@
 // Prefill's product on cooperative matrices: f16 factors and f32 sums. Each row of the input has a
 // scale of its own, and weights are taken to be within f16's range.
 //
-// Mapping:  a workgroup takes a tile of 128 tokens through its columns, 32 at a time, which it
-//           decodes into shared memory. A subgroup keeps the sums of 32 outputs for every kBands-th
-//           fragment of tokens, and skips those that an expert's tile leaves empty.
+// Mapping:  a workgroup takes a tile of 128 tokens through its columns, a step at a time, which it
+//           decodes into shared memory while the next is on its way. A subgroup keeps the sums of
+//           half the outputs for every kBands-th fragment of tokens.
 // Order:    the device's within a fragment, then from the first column to the last.
-// Roofline: at 128 tokens, decoding a weight costs about as much as multiplying by it.
+// Roofline: at 128 tokens, staging a step costs about as much as multiplying by it.
 
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #extension GL_KHR_cooperative_matrix : require
@@ -18,44 +18,50 @@
 
 layout(constant_id = 3) const int kSide = 16;  // of a fragment
 layout(constant_id = 4) const int kSubgroupSize = 32;
+layout(constant_id = 5) const int kOutputs = 128;        // or 64
+layout(constant_id = 6) const bool kSkips = false;       // fragments that have no tokens
+layout(constant_id = 7) const bool kWholeOctets = true;  // in a row of the output
 
 const int kTokens = kMatrixTileTokens;
-const int kOctets = 4;            // in a step
-const int kStride = kOctets + 1;  // odd, which spreads rows over the banks
+const int kOctets = 512 / kOutputs;  // in a step
+const int kStride = kOctets + 1;     // odd, which spreads rows over the banks
 const int kPassRows = kThreads / kOctets;
-const int kPasses = kTokens / kPassRows;
+const int kTokenPasses = kTokens / kPassRows, kWeightPasses = kOutputs / kPassRows;
 
-const int kStrips = 4;
+const int kStrips = 2;
 const int kBands = kThreads / kSubgroupSize / kStrips;
-const int kAcross = kTileOutputs / kStrips / kSide;
+const int kAcross = kOutputs / kStrips / kSide;
 const int kDown = kTokens / kBands / kSide;
+const int kDeep = 32 / kSide;
 
 #define Fragment(type, use) coopmat<type, gl_ScopeSubgroup, kSide, kSide, gl_MatrixUse##use>
 
 // The inputs, then the weights. In the end, a fragment of sums for each subgroup.
-shared uvec4 stage[(kTokens + kTileOutputs) * kStride];
+shared uvec4 stage[(kTokens + kOutputs) * kStride];
 shared int output_rows[kTokens];
 shared float row_scales[kTokens];
 
 Fragment(float, Accumulator) sums[kDown * kAcross];
 
-int first_token(int i) { return (i * kBands + int(gl_SubgroupID) / kStrips) * kSide; }
-int first_output(int i) { return (int(gl_SubgroupID) % kStrips * kAcross + i) * kSide; }
+int first_token(int i) { return (i * kBands + int(gl_SubgroupID / kStrips)) * kSide; }
+int first_output(int i) { return (int(gl_SubgroupID % kStrips) * kAcross + i) * kSide; }
 
-void multiply_step(Tile tile) {
-  for (int octet = 0; octet < kOctets; octet += kSide / 8) {
-    Fragment(float16_t, B) w[kAcross];
-    [[unroll]] for (int i = 0; i < kAcross; ++i) {
-      coopMatLoad(w[i], stage, (kTokens + first_output(i)) * kStride + octet, kStride,
-                  gl_CooperativeMatrixLayoutColumnMajor);
-    }
-    [[unroll]] for (int t = 0; t < kDown; ++t) {
-      if (first_token(t) >= tile.tokens) continue;
+// The 32 columns that start at `first` in the stage.
+void multiply(Tile tile, int first) {
+  Fragment(float16_t, B) w[kDeep * kAcross];
+  [[unroll]] for (int i = 0; i < kDeep * kAcross; ++i) {
+    coopMatLoad(w[i], stage,
+                first + (kTokens + first_output(i % kAcross)) * kStride + i / kAcross * kSide / 8,
+                kStride, gl_CooperativeMatrixLayoutColumnMajor);
+  }
+  [[unroll]] for (int t = 0; t < kDown; ++t) {
+    if (kSkips && first_token(t) >= tile.tokens) continue;
+    [[unroll]] for (int k = 0; k < kDeep; ++k) {
       Fragment(float16_t, A) x;
-      coopMatLoad(x, stage, first_token(t) * kStride + octet, kStride,
+      coopMatLoad(x, stage, first + first_token(t) * kStride + k * kSide / 8, kStride,
                   gl_CooperativeMatrixLayoutRowMajor);
       [[unroll]] for (int i = 0; i < kAcross; ++i) {
-        sums[t * kAcross + i] = coopMatMulAdd(x, w[i], sums[t * kAcross + i]);
+        sums[t * kAcross + i] = coopMatMulAdd(x, w[k * kAcross + i], sums[t * kAcross + i]);
       }
     }
   }
@@ -64,55 +70,91 @@ void multiply_step(Tile tile) {
 // A fragment's layout is the device's secret, so its rows are scattered from shared memory. All
 // subgroups come here together, as lavapipe takes their barriers for the workgroup's.
 void store_fragment(Tile tile, int index) {
-  const int first = int(gl_SubgroupID) * kSide * kSide / 4;
+  const int kPitch = kSide / 4 + 1, kRowOctets = kSide / 8;
+  const int first = int(gl_SubgroupID) * kSide * kPitch;
   subgroupBarrier();
-  coopMatStore(sums[index], stage, first, kSide / 4, gl_CooperativeMatrixLayoutRowMajor);
+  coopMatStore(sums[index], stage, first, kPitch, gl_CooperativeMatrixLayoutRowMajor);
   subgroupBarrier();
-  for (int i = int(gl_SubgroupInvocationID); i < kSide * kSide; i += kSubgroupSize) {
-    const int token = first_token(index / kAcross) + i / kSide;
-    const int col = first_output(index % kAcross) + i % kSide;
-    if (token >= tile.tokens || col >= tile.outputs) continue;
-    store_element(row_address(args.y, output_rows[token]), kOutput, tile.first_output + col,
-                  uintBitsToFloat(stage[first + i / 4][i % 4]) * row_scales[token]);
+  const int lane = int(gl_SubgroupInvocationID);
+  [[unroll]] for (int i = 0; i < kSide * kRowOctets; i += kSubgroupSize) {
+    const int row = (i + lane) / kRowOctets, octet = (i + lane) % kRowOctets;
+    const int token = first_token(index / kAcross) + row;
+    const int col = first_output(index % kAcross) + 8 * octet;
+    if (row >= kSide || token >= tile.tokens || col >= tile.outputs) continue;
+    const int at = first + row * kPitch + 2 * octet;
+    const Matrix y = Matrix(args.y.data, kOutput, args.y.cols);
+    if (kWholeOctets) {
+      const mat2x4 values = mat2x4(uintBitsToFloat(stage[at]), uintBitsToFloat(stage[at + 1]));
+      store_octet(y, output_rows[token], tile.first_output + col, values * row_scales[token]);
+      continue;
+    }
+    [[dont_unroll]] for (int j = 0; j < min(8, tile.outputs - col); ++j) {
+      store(y, output_rows[token], tile.first_output + col + j,
+            uintBitsToFloat(stage[at + j / 4][j % 4]) * row_scales[token]);
+    }
   }
 }
 
+// This thread's part of each step: one octet of every kPassRows-th row. Eight threads that store
+// together take one row, or two that are four apart, and so meet in no bank.
+int own_octet = thread_index() % kOctets;
+int own_row = kOctets == 8
+                  ? thread_index() / 8
+                  : thread_index() / 32 * 8 + thread_index() / 4 % 2 * 4 + thread_index() / 8 % 4;
+uint x_starts[kTokenPasses];  // in octets
+uvec4 next_x[kTokenPasses];
+Fetched next_w[kWeightPasses];
+
+bool has_token(Tile tile, int pass) { return !kSkips || pass * kPassRows < tile.tokens; }
+
+void fetch(Tile tile, int first_octet) {
+  const uint col = 8 * min(first_octet + own_octet, args.x.values.cols / 8 - 1);
+  [[unroll]] for (int i = 0; i < kTokenPasses; ++i) {
+    const Address row = advance(args.x.values.data, x_starts[i] + col / 8, 16);
+    if (has_token(tile, i)) next_x[i] = ConstWordQuads(row).at[0];
+  }
+  [[unroll]] for (int i = 0; i < kWeightPasses; ++i) {
+    const Address row = weight_row(tile, min(own_row + i * kPassRows, tile.outputs - 1));
+    next_w[i] = fetch_octet(kFormat, row, col, 0, args.weights.codebook);
+  }
+}
+
+void stage_fetched(Tile tile, bool is_past_end) {
+  const int at = own_row * kStride + own_octet;
+  [[unroll]] for (int i = 0; i < kTokenPasses; ++i) {
+    if (has_token(tile, i)) stage[at + i * kPassRows * kStride] = next_x[i];
+  }
+  [[unroll]] for (int i = 0; i < kWeightPasses; ++i) {
+    stage[at + (kTokens + i * kPassRows) * kStride] =
+        pack_f16(weights_of(kFormat, next_w[i], args.weights.codebook));
+  }
+  if (!is_past_end) return;
+  for (int row = 0; row < kTokens + kOutputs; row += kPassRows)
+    stage[at + row * kStride] = uvec4(0);
+}
+
 void main() {
-  const Tile tile = find_tile(kTokens);
+  const Tile tile = find_tile(kTokens, kOutputs);
   if (tile.tokens == 0) return;
-  const int octets = args.x.values.cols / 8;
-  const int own_octet = thread_index() % kOctets;
-  const int own_row = thread_index() / kOctets;
+  [[unroll]] for (int i = 0; i < kTokenPasses; ++i)
+    x_starts[i] = uint(input_row(tile, own_row + i * kPassRows)) * uint(args.x.values.cols / 8);
+  fetch(tile, 0);
   if (thread_index() < kTokens) {
     output_rows[thread_index()] = output_row(tile, thread_index());
     row_scales[thread_index()] = ConstFloats(args.x.scales).at[input_row(tile, thread_index())];
   }
-  Address x_rows[kPasses], w_rows[kPasses];
-  [[unroll]] for (int i = 0; i < kPasses; ++i) {
-    const int row = own_row + i * kPassRows;
-    x_rows[i] = row_address(args.x.values, input_row(tile, row));
-    w_rows[i] = weight_row(tile, min(row, tile.outputs - 1));
-  }
   [[unroll]] for (int i = 0; i < kDown * kAcross; ++i)
     sums[i] = Fragment(float, Accumulator)(0.0);
 
-  for (int first = 0; first < octets; first += kOctets) {
-    // No branch lies between these loads, and they start while other subgroups still multiply.
-    const int octet = min(first + own_octet, octets - 1);
-    uvec4 x[kPasses], w[kPasses];
-    [[unroll]] for (int i = 0; i < kPasses; ++i) {
-      x[i] = ConstWordQuads(x_rows[i]).at[octet];
-      w[i] = pack_f16(decode_octet(kFormat, w_rows[i], octet * 8, args.weights.codebook));
-    }
+  const int octets = args.x.values.cols / 8;
+  [[dont_unroll]] for (int octet = 0; octet < octets; octet += kOctets) {
     barrier();
-    const uint kept = first + own_octet < octets ? ~0u : 0;
-    [[unroll]] for (int i = 0; i < kPasses; ++i) {
-      const int at = (own_row + i * kPassRows) * kStride + own_octet;
-      stage[at] = x[i] & kept;
-      stage[at + kTokens * kStride] = w[i] & kept;
-    }
+    stage_fetched(tile, octet + own_octet >= octets);
     barrier();
-    if (first_output(0) < tile.outputs) multiply_step(tile);
+    fetch(tile, octet + kOctets);
+    if (first_output(0) >= tile.outputs) continue;
+    [[unroll]] for (int i = 0; i < kOctets; i += 4)
+      multiply(tile, i);
   }
 
   barrier();

@@ -14,27 +14,30 @@ ARGUMENTS(MixDownArgs);
 
 int stream = weight_group % kStreams;
 int first_col = stream * args.streams.width;
-int first_output = weight_group / kStreams * slot_count;
+int first_output = weight_group / kStreams * kSlots;
 
 Address weight_row(int slot) {
   const int row = min(first_output + slot, args.weights.rows - 1);
   return advance(args.weights.data, row, args.weights.row_bytes);
 }
 
-mat2x4 input_octet(int token, uint col) {
+mat2x4 input_octet(int token, uint col, bool counts) {
   const int row = row_of(token);
   precise mat2x4 x = load_octet(kF32, stream_address(row, stream), col);
   if (kHasUpdate) x += load_octet(kF32, update_address(row), col) * update_weight(row, stream);
-  squares[token] = add_products(squares[token], x, x);
+  if (counts) squares[token] = add_products(squares[token], x, x);
   return matrixCompMult(x, load_octet(kF32, args.streams.gain, first_col + col));
 }
 
 void main() {
-  multiply(first_col, args.streams.width, args.weights.codebook, args.weights.codebook, true);
+  const Address codebook = args.weights.codebook;
+  const Product product = Product(first_col, args.streams.width, codebook, codebook);
+  start_product(product);
+  multiply(product, true);
 
-  for (int i = thread_index(); i < token_count * slot_count; i += kThreads) {
-    const int token = over_power_of_two(i, slot_count);
-    const int slot = i & slot_count - 1;
+  for (int i = thread_index(); i < token_count * kSlots; i += kThreads) {
+    const int token = i / kSlots;
+    const int slot = i % kSlots;
     const int term = first_output + slot;
     if (term >= args.weights.rows) continue;
     precise const float mean = total_squares(token) / args.streams.width + args.streams.epsilon;

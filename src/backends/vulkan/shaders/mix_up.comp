@@ -13,9 +13,10 @@ ARGUMENTS(MixUpArgs);
 #include "lib/streams.glsl"
 
 shared vec4 low_rank[kTokens][kMaxRank / 4];
+shared float normed[kTokens][kSlots];
 
-int output_count = slot_count / kStreams;
-int first_output = weight_group * output_count;
+const int kGroupOutputs = kSlots / kStreams;
+int first_output = weight_group * kGroupOutputs;
 
 Address weight_row(int slot) {
   const int col = min(first_output + slot / kStreams, args.streams.width - 1);
@@ -23,7 +24,7 @@ Address weight_row(int slot) {
                  args.weights.row_bytes);
 }
 
-mat2x4 input_octet(int token, uint col) {
+mat2x4 input_octet(int token, uint col, bool counts) {
   return mat2x4(low_rank[token][col / 4], low_rank[token][col / 4 + 1]);
 }
 
@@ -38,25 +39,33 @@ vec4 mean_terms(int row, int quad) {
   return sum / kStreams;
 }
 
-// Every load comes before the first store, so that they wait together.
+// Also stores the updated residual, whose columns no other workgroup reads.
+void norm_slot(int token, int slot) {
+  const int row = first_row + token, stream = slot % kStreams, col = first_output + slot / kStreams;
+  if (slot >= kGroupOutputs * kStreams || col >= args.streams.width) return;
+  precise float x = Floats(stream_address(row, stream)).at[col];
+  if (kHasUpdate) x += ConstFloats(update_address(row)).at[col] * update_weight(row, stream);
+  precise const float value = x *
+                              ConstFloats(args.streams.gain).at[stream * args.streams.width + col] *
+                              ConstFloats(terms_of(row, stream)).at[args.terms.cols - 1];
+  normed[token][slot] = value;
+  if (kHasUpdate) Floats(stream_address(row, stream)).at[col] = x;
+}
+
 void finish(int token, int place) {
-  const int row = first_row + token, col = first_output + place;
-  precise float x[kStreams], normed[kStreams];
-  [[unroll]] for (int s = 0; s < kStreams; ++s) {
-    x[s] = Floats(stream_address(row, s)).at[col];
-    if (kHasUpdate) x[s] += ConstFloats(update_address(row)).at[col] * update_weight(row, s);
-    normed[s] = x[s] * ConstFloats(args.streams.gain).at[s * args.streams.width + col] *
-                ConstFloats(terms_of(row, s)).at[args.terms.cols - 1];
-  }
   precise float sum = 0;
   [[unroll]] for (int s = 0; s < kStreams; ++s) {
-    if (kHasUpdate) Floats(stream_address(row, s)).at[col] = x[s];
-    sum += sigmoid(total(place * kStreams + s, token)) * normed[s];
+    const int slot = place * kStreams + s;
+    sum += sigmoid(total(slot, token)) * normed[token][slot];
   }
-  Floats(row_address(args.y, row)).at[col] = sum / kStreams;
+  Floats(row_address(args.y, first_row + token)).at[first_output + place] = sum / kStreams;
 }
 
 void main() {
+  const Product product = Product(0, args.rank, args.weights.codebook, args.weights.codebook);
+  start_product(product);
+
+  // These loops start from opposite ends of the workgroup, so that their loads wait together.
   const uint quads = args.rank / 4;
   for (uint i = thread_index(); i < token_count * quads; i += kThreads) {
     const int token = kTokens == 1 ? 0 : int(i / quads);
@@ -64,18 +73,19 @@ void main() {
     const vec4 mean = mean_terms(first_row + token, quad);
     low_rank[token][quad] = mean * sigmoid(mean);
   }
+  const int from_end = kThreads - 1 - thread_index();
+  for (int i = from_end; i < token_count * kSlots; i += kThreads) norm_slot(i / kSlots, i % kSlots);
   barrier();
-  multiply(0, args.rank, args.weights.codebook, args.weights.codebook, false);
+  multiply(product, false);
 
-  for (int i = thread_index(); i < kTokens * output_count; i += kThreads) {
+  for (int i = thread_index(); i < kTokens * kGroupOutputs; i += kThreads) {
     const int token = i % kTokens, place = i / kTokens;
     if (token < token_count && first_output + place < args.streams.width) finish(token, place);
   }
-
-  // The last threads, which the loop above is likeliest to have left idle.
-  const int i = kThreads - 1 - thread_index();
-  if (args.inject_weights != kAbsent && first_output == 0 && i < token_count * kStreams) {
-    const vec4 means = mean_terms(first_row + i / kStreams, int(quads) + i % kStreams / 4);
-    Floats(args.inject_weights).at[first_row * kStreams + i] = 2 * sigmoid(means[i % kStreams % 4]);
+  if (args.inject_weights != kAbsent && first_output == 0 && from_end < token_count * kStreams) {
+    const int stream = from_end % kStreams;
+    const vec4 means = mean_terms(first_row + from_end / kStreams, int(quads) + stream / 4);
+    Floats(args.inject_weights).at[first_row * kStreams + from_end] =
+        2 * sigmoid(means[stream % 4]);
   }
 }

@@ -1,11 +1,12 @@
 #version 460
-// The blocks of random_block() in formats/random_weights.h. A thread makes 16 bits of one, from two
-// hashes, which bound it.
+// The blocks of random_block() in formats/random_weights.h. A thread makes 16 bits of one, or a
+// word of regrouped ones. Hashes bound it.
 
 #include "lib/shader.glsl"
 
 #include "args/random_weights.h"
 #include "lib/hash.glsl"
+#include "lib/regrouping.glsl"
 
 ARGUMENTS(RandomWeightsArgs);
 
@@ -21,9 +22,17 @@ uint drawn(uint64_t key, int place) {
   return uint(hash64(key, place / 4) >> place % 4 * 16);
 }
 
+uint stored_short(uint block, uint place) {
+  return drawn(hash64(args.seed, block), int(place)) & 0xffff;
+}
+
 void main() {
   const uint i = uint(group_index()) * kThreads + thread_index();
   if (i >= args.size) return;
-  const uint bits = drawn(hash64(args.seed, i / args.block_size), int(i % args.block_size));
-  Shorts(advance(args.to, i, 2)).at[0] = uint16_t(bits);
+  if (args.regrouping.words > 0) {
+    Words(advance(args.to, i, 4)).at[0] = regrouped_word(args.regrouping, i);
+  } else {
+    const uint bits = stored_short(i / args.block_size, i % args.block_size);
+    Shorts(advance(args.to, i, 2)).at[0] = uint16_t(bits);
+  }
 }

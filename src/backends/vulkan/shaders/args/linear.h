@@ -32,7 +32,19 @@ struct MatvecArgs {
   Address ids;
   int rows;
   int uses;
-  int lanes;
+};
+
+/// y = sum_i shares[i] x[i] weights[ids[i]]^T + sigmoid(shared_logit) always, for each row's
+/// choices.
+struct MatvecExpertsArgs {
+  Weights weights;
+  Matrix x;  ///< a row for each choice
+  Address ids;
+  Address shares;
+  Address always;
+  Address shared_logits;
+  Address y;
+  int rows;
 };
 
 /// The size of a tile of a prefill product.

@@ -27,7 +27,6 @@ struct MixDownArgs {
   Matrix terms;
   int first_term;
   int rows;
-  int lanes;
 };
 
 struct MixUpArgs {
@@ -38,7 +37,6 @@ struct MixUpArgs {
   Address inject_weights;
   int rank;
   int rows;
-  int lanes;
 };
 
 struct MixGatesArgs {

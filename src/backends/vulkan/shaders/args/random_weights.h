@@ -1,7 +1,7 @@
 #ifndef GODWIT_ARGS_RANDOM_WEIGHTS_H
 #define GODWIT_ARGS_RANDOM_WEIGHTS_H
 
-#include "common.h"
+#include "regrouping.h"
 
 #ifdef __cplusplus
 namespace godwit::vulkan {
@@ -11,7 +11,8 @@ namespace godwit::vulkan {
 struct RandomWeightsArgs {
   Address to;
   uint64_t seed;
-  uint size;
+  Regrouping regrouping;
+  uint size;  ///< or the words of `regrouping`, if it has any
   uint block_size;
   int float_type;  ///< the DType of a format of floats, or -1
   float spread;    ///< of those floats

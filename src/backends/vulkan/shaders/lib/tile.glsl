@@ -21,12 +21,12 @@ struct Tile {
 
 bool is_grouped() { return args.groups.tiles != kAbsent; }
 
-Tile find_tile(int most_tokens) {
-  const int columns = ceil_div(args.weights.rows, kTileOutputs);
+Tile find_tile(int most_tokens, int most_outputs) {
+  const int columns = ceil_div(args.weights.rows, most_outputs);
   const int index = group_index() / columns;
   Tile tile;
-  tile.first_output = group_index() % columns * kTileOutputs;
-  tile.outputs = min(args.weights.rows - tile.first_output, kTileOutputs);
+  tile.first_output = group_index() % columns * most_outputs;
+  tile.outputs = min(args.weights.rows - tile.first_output, most_outputs);
   tile.first_token = index * most_tokens;
   tile.tokens = min(args.rows - tile.first_token, most_tokens);
   Address weights = args.weights.data;
