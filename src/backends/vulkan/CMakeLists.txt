@@ -15,6 +15,7 @@ set(shaders
   gated_norm
   gather_rows
   group_experts
+  halve_queries
   matmul
   matmul_dot
   matmul_matrices
@@ -38,6 +39,7 @@ set(shaders
   random_weights
   rank_blocks
   rank_blocks_matrices
+  rank_row_matrices
   regroup
   route
   sample_draw

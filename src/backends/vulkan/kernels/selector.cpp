@@ -11,7 +11,6 @@ namespace {
 constexpr size_t kMostRankBytes = size_t{128} << 20;
 constexpr int kMostDecodeRows = 8;  ///< of one sequence, when no phase is given
 constexpr int kDecodeThreads = 128;
-constexpr int kMatrixGroupRows = 128;
 constexpr int kScorersToFillDevice = 2048;
 constexpr int kPicksToFillDevice = 512;
 constexpr int kMostPartsOfGroup = 64;
@@ -59,6 +58,7 @@ int groups_across(int down, int parts, int enough_groups) {
 struct Scorer {
   Kernel kernel;
   int rows, blocks;
+  bool reads_halves = false;  ///< those of halve_queries()
 };
 
 Scorer scorer_for(const BlockSearch& search, const Traits& traits) {
@@ -67,22 +67,28 @@ Scorer scorer_for(const BlockSearch& search, const Traits& traits) {
   // Products of 16-bit numbers are exact, and a paged search promises no order of rounding.
   const bool may_reorder = has_key_pieces && search.keys.type != DType::kF32 &&
                            (search.is_paged() || search.q.type == search.keys.type);
-  const bool is_paged_decode = search.is_paged() && search.table.phase == Phase::kDecode;
+  const bool has_few_rows =
+      search.is_paged() ? search.table.phase == Phase::kDecode : search.rows <= kMostDecodeRows;
 
   if (traits.cooperative_matrices && may_reorder && search.heads == kMatrixHeads &&
-      search.dim == kMatrixDim &&
+      search.dim == kMatrixDim && traits.threads_across(kMatrixRowBlocks) <= kMaxThreads &&
       is_in_pieces(search.q, search.dim, {search.row_stride, search.head_stride})) {
-    const int rows = is_paged_decode ? 1 : kMatrixGroupRows;
+    if (has_few_rows) {
+      return {{"rank_row_matrices",
+               traits.threads_across(kMatrixRowBlocks),
+               {search.page_shift, key_type, traits.matrix_side, static_cast<int>(search.q.type)}},
+              1,
+              kMatrixRowBlocks};
+    }
     const int threads = std::max(kMatrixTileBlocks, 4 * traits.subgroup_size);
     const int across = kMatrixTileBlocks / (threads / traits.subgroup_size) / traits.matrix_side;
     return {{"rank_blocks_matrices",
              threads,
-             {search.page_shift, key_type, static_cast<int>(search.q.type), rows,
-              traits.matrix_side, across}},
-            rows,
-            kMatrixTileBlocks};
+             {search.page_shift, key_type, traits.matrix_side, across}},
+            kMatrixGroupRows,
+            kMatrixTileBlocks,
+            true};
   }
-  const bool has_few_rows = search.is_paged() ? is_paged_decode : search.rows <= kMostDecodeRows;
   const bool truncates =
       search.tf32 && (search.q.type == DType::kF32 || search.keys.type == DType::kF32);
   const int side = has_few_rows ? 1 : 4;
@@ -95,19 +101,28 @@ Scorer scorer_for(const BlockSearch& search, const Traits& traits) {
           threads};
 }
 
-void rank_blocks(const BlockSearch& search, const Scorer& scorer, const Sight& sight, int rows,
-                 Address ranks, Launcher& launcher) {
+Strided strided(const StridedVectors& vectors, int dim) {
+  return {vectors.data, static_cast<int>(vectors.type), narrowed(vectors.step, dim)};
+}
+
+Strided halve_queries(const BlockSearch& search, Launcher& launcher) {
+  const Address halves = launcher.workspace().take<uint16_t>(int64_t{search.rows} * kHalvedRowSize);
+  launcher.dispatch({"halve_queries", kMatrixHeads * kMatrixDim / 8}, search.rows,
+                    HalveQueriesArgs{strided(search.q, search.dim), halves,
+                                     narrowed(search.row_stride, search.rows),
+                                     narrowed(search.head_stride, search.heads)});
+  return {halves, static_cast<int>(DType::kF16), 1};
+}
+
+void rank_blocks(const BlockSearch& search, const Scorer& scorer, const Strided& q,
+                 const Sight& sight, int rows, Address ranks, Launcher& launcher) {
   const int down = ceil_div(rows, scorer.rows);
   const int across =
       groups_across(down, ceil_div(sight.capacity, scorer.blocks), kScorersToFillDevice);
-  const auto strided = [&](const StridedVectors& vectors) {
-    return Strided{vectors.data, static_cast<int>(vectors.type),
-                   narrowed(vectors.step, search.dim)};
-  };
   launcher.dispatch(scorer.kernel, int64_t{down} * across,
                     RankBlocksArgs{.sight = sight,
-                                   .q = strided(search.q),
-                                   .keys = strided(search.keys),
+                                   .q = q,
+                                   .keys = strided(search.keys, search.dim),
                                    .pages = search.table.pages,
                                    .ranks = ranks,
                                    .row_stride = narrowed(search.row_stride, search.rows),
@@ -146,10 +161,8 @@ void pick_blocks(const BlockSearch& search, const Sight& sight, int rows, const 
                                              : out.block_valid,
                       .scores = out.adjusted_scores,
                       .item_stride = round_up(sight.capacity, 4),
-                      .mode = out.token_ids ? kListTokens
-                              : out.mask    ? kMarkTokens
-                                            : kListBlocks,
                       .mask_width = out.mask_width};
+  const int mode = out.token_ids ? kListTokens : out.mask ? kMarkTokens : kListBlocks;
   const uint32_t* unused = ranks + int64_t{rows} * args.item_stride;
   do {
     args.kept = unused;
@@ -158,7 +171,8 @@ void pick_blocks(const BlockSearch& search, const Sight& sight, int rows, const 
     const int quads = args.item_stride <= 4 * kMaxThreads ? 1 : kSegmentItems / (4 * kMaxThreads);
     const int segments = std::max(ceil_div(args.item_stride, kSegmentItems), 1);
     args.across = groups_across(rows, segments, kPicksToFillDevice);
-    launcher.dispatch({"pick_blocks", kMaxThreads, {quads}}, int64_t{rows} * args.across, args);
+    launcher.dispatch({"pick_blocks", kMaxThreads, {quads, mode}}, int64_t{rows} * args.across,
+                      args);
     args.items = args.kept;
     args.item_stride = args.kept_stride;
     ++args.round;
@@ -178,11 +192,13 @@ void queue_op(const BlockSearch& search, Launcher& launcher) {
       std::min<size_t>(words / words_per_row(search.most_blocks(), search.top_k), search.rows));
   const Scorer scorer = scorer_for(search, launcher.traits());
   if (at_once < search.rows && at_once > scorer.rows) at_once -= at_once % scorer.rows;
+  const Strided q =
+      scorer.reads_halves ? halve_queries(search, launcher) : strided(search.q, search.dim);
 
   for (int first = 0, rows = 0; first < search.rows; first += rows) {
     rows = std::min(at_once, search.rows - first);
     const Sight sight = sight_of(search, first);
-    rank_blocks(search, scorer, sight, rows, ranks, launcher);
+    rank_blocks(search, scorer, q, sight, rows, ranks, launcher);
     pick_blocks(search, sight, rows, ranks, launcher);
   }
 }

@@ -19,14 +19,13 @@ ARGUMENTS(PickBlocksArgs);
 
 #include "lib/winners.glsl"
 
-// A bit for each item: whether it lies above the cutoff's window, or within it.
-shared uint above_bits[kThreads], within_bits[kThreads];
+// A bit for each of a thread's items: whether it lies above the cutoff's window, and within it.
+shared uvec2 item_bits[kThreads];
 
 int first_item(int quad) { return 4 * (quad * kThreads + thread_index()); }
 
 // Leaves the places of the best `top_k` of `count` in the ids of `winners`, ascending.
 void pick(Address items, int count) {
-  above_bits[thread_index()] = within_bits[thread_index()] = 0;
   uvec4 ranks[kQuads];
   [[unroll]] for (int i = 0; i < kQuads; ++i) {
     const uvec4 loaded = WordQuads(items).at[min(first_item(i), count - 1) >> 2];
@@ -40,30 +39,40 @@ void pick(Address items, int count) {
   const uvec2 range = group_range(max(second, 1), best);
   Cutoff cutoff = open_cutoff(args.sight.top_k, range.x, range.y);
   do {
+    // Measured from the top, or a compiler would keep these differences in registers for the tally.
+    const uint high = cutoff.low + cutoff.span;
+    uint nearest = ~0u;
     [[unroll]] for (int i = 0; i < 4 * kQuads; ++i)
-      tally(cutoff, ranks[i / 4][i % 4], 1);
+      nearest = min(nearest, high - ranks[i / 4][i % 4]);
+    if (nearest <= cutoff.span) {
+      [[unroll]] for (int i = 0; i < 4 * kQuads; ++i)
+        tally_one(cutoff, ranks[i / 4][i % 4]);
+    }
   } while (narrow(cutoff));
 
-  [[unroll]] for (int i = 0; i < kQuads; ++i) {
-    uint above = 0, within = 0;
-    [[unroll]] for (int j = 0; j < 4; ++j) {
-      above |= uint(ranks[i][j] > cutoff.low + cutoff.span) << j;
-      within |= uint(is_within(cutoff, ranks[i][j])) << j;
-    }
-    if (above != 0) atomicOr(above_bits[first_item(i) >> 5], above << (first_item(i) & 31));
-    if (within != 0) atomicOr(within_bits[first_item(i) >> 5], within << (first_item(i) & 31));
+  uint above = 0, reaching = 0;
+  [[unroll]] for (int i = 0; i < 4 * kQuads; ++i) {
+    if (ranks[i / 4][i % 4] > cutoff.low + cutoff.span) above |= 1u << i;
+    if (ranks[i / 4][i % 4] >= cutoff.low) reaching |= 1u << i;
   }
+  item_bits[thread_index()] = uvec2(above, reaching & ~above);
   barrier();
 
-  // Among equal ranks the higher ids win.
+  // A thread goes on with 32 consecutive items, which are one quad of each of eight threads.
   const int word = thread_by_subgroup();
-  uint within = within_bits[word];
+  uvec2 consecutive = uvec2(0);
+  [[unroll]] for (int i = 0; i < 8; ++i)
+    consecutive |= (item_bits[8 * word % kThreads + i] >> 8 * word / kThreads * 4 & 15) << 4 * i;
+  above = consecutive.x;
+  uint within = consecutive.y;
+
+  // Among equal ranks the higher ids win.
   uint total;
-  const uint before = group_prefix_sum(bitCount(above_bits[word]) | bitCount(within) << 16, total);
+  const uint before = group_prefix_sum(bitCount(above) | bitCount(within) << 16, total);
   const int losers_left = int(cutoff.found - cutoff.wanted) - int(before >> 16);
   for (int i = 0; i < losers_left && within != 0; ++i) within &= within - 1;
   int place = int(before & 0xffff) + max(-losers_left, 0);
-  for (uint bits = above_bits[word] | within; bits != 0; bits &= bits - 1) {
+  for (uint bits = above | within; bits != 0; bits &= bits - 1) {
     winners[place++].id = 32 * word + findLSB(bits);
   }
   barrier();

@@ -10,6 +10,7 @@
 #include "lib/shader.glsl"
 
 #include "args/selector.h"
+#include "lib/rounded.glsl"
 
 layout(constant_id = 2) const int kKeyLayout = kF16;
 layout(constant_id = 3) const int kSide = 1;       // 1 when decoding, or 4
@@ -124,6 +125,9 @@ void rank_tile(int first_block) {
       sums[i / 4] += positive_part(dots[i / 4][i % 4]);
   }
   [[unroll]] for (int i = 0; i < kSide * kSide; ++i) {
-    store_rank(first_row + row_in_tile(i / kSide), first_block + block_in_tile(i % kSide), sums[i]);
+    const int row = first_row + row_in_tile(i / kSide);
+    const int block = first_block + block_in_tile(i % kSide);
+    const uint rank = adjusted_rank(divide(sums[i], square_root(float(args.dim))), block);
+    if (row < end_row && block < candidates) Words(rank_address(row, block)).at[0] = rank;
   }
 }

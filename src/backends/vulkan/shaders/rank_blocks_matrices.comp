@@ -1,13 +1,10 @@
 #version 460
-// The selector's scores on cooperative matrices, for four heads of 128 and keys of 16 bits. Both
-// phases take the same steps, and so give the same bits.
+// The selector's scores for many rows on cooperative matrices: four heads of 128, and keys of 16
+// bits. The queries are those of halve_queries.comp.
 // Mapping:  a workgroup keeps 128 keys in its subgroups' fragments, and queries pass through shared
 //           memory 16 rows at a time. Each head's dots have their own fragments, so the sum over
 //           heads goes element by element.
-// Range:    the factors are f16. A key or a row of another type is first scaled by a power of two,
-//           which keeps all bits of a bf16 that is at least 2^-28 of the largest beside it.
-// Roofline: decoding is bound by reading the keys. In prefill, turning a sum into its rank takes
-//           longer than the products do.
+// Roofline: turning sums into ranks takes longer than the products do.
 
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #extension GL_KHR_cooperative_matrix : require
@@ -16,31 +13,24 @@
 #include "lib/shader.glsl"
 
 #include "args/selector.h"
-#include "lib/octets.glsl"
 
-layout(constant_id = 2) const int kKeyType = kF16;
-layout(constant_id = 3) const int kQueryType = kF16;
-layout(constant_id = 4) const int kGroupRows = 1;
-layout(constant_id = 5) const int kSide = 16;   // of a fragment
-layout(constant_id = 6) const int kAcross = 2;  // a subgroup's fragments of blocks
+const int kGroupRows = kMatrixGroupRows, kTileBlocks = kMatrixTileBlocks;
 
-const int kTileBlocks = kMatrixTileBlocks;
+#include "lib/matrix_ranks.glsl"
+
+layout(constant_id = 4) const int kAcross = 2;  // a subgroup's fragments of blocks
+
 const int kTileRows = 16;
-const int kOctets = kMatrixDim / 8;
-const int kSteps = kMatrixDim / kSide;
 const int kRowLanes = kTileBlocks / kTileRows;  // stage one row of queries
+const int kRowOctets = kMatrixHeads * kOctets;
 
 // In pieces of 16 bytes. They are odd, which spreads vectors over the banks.
 const int kKeyStride = kOctets / 2 + 1, kQueryStride = kOctets + 1;
 const int kSumStride = kTileBlocks + 4;
 
-#include "lib/block_ranks.glsl"
-
-#define Fragment(type, use) coopmat<type, gl_ScopeSubgroup, kSide, kSide, gl_MatrixUse##use>
-
 shared uvec4 stage[kTileBlocks * kKeyStride];  // half of each key, or queries by [head][row]
 shared float tile_sums[kTileRows * kSumStride];
-shared int row_exponents[kTileRows];
+shared vec2 row_factors[2][kTileRows];  // of even and odd tiles of rows
 
 Fragment(float16_t, B) keys[kSteps * kAcross];
 int key_exponent;  // of this thread's block
@@ -49,39 +39,22 @@ int key_exponent;  // of this thread's block
 bool moves_data() { return kThreads == kTileBlocks || thread_by_subgroup() < kTileBlocks; }
 int fragment_block(int i) { return (int(gl_SubgroupID) * kAcross + i) * kSide; }
 
-float power_of_two(int exponent) { return intBitsToFloat(exponent + 127 << 23); }
-
-// The bits of twice the power of two below the largest finite element, or `bound` if that is more.
-int raise_bound(int bound, mat2x4 octet) {
-  [[unroll]] for (int i = 0; i < 8; ++i) {
-    bound = max(bound, int((floatBitsToUint(octet[i / 4][i % 4]) & kInfinityBits) + (1u << 23)));
-  }
-  return bound;
-}
-
-// Dividing by this power of two brings the bound to 2^15.
-int exponent_for(int bound) { return max((bound >> 23) - 127 - 15, -126); }
-
+// Neighbouring lanes read each of their keys together.
 void load_keys(int first_block) {
-  const Address key = key_address(first_block + thread_by_subgroup() % kTileBlocks);
-  uvec4 pieces[kOctets];
-  [[unroll]] for (int i = 0; i < kOctets; ++i)
-    pieces[i] = WordQuads(key).at[i];
-  key_exponent = 0;
-  if (kKeyType != kF16) {
-    int bound = 0;
-    [[unroll]] for (int i = 0; i < kOctets; ++i)
-      bound = raise_bound(bound, eight_halves(kKeyType, pieces[i]));
-    key_exponent = exponent_for(bound);
-    [[unroll]] for (int i = 0; i < kOctets; ++i) {
-      pieces[i] = pack_f16(eight_halves(kKeyType, pieces[i]) * power_of_two(-key_exponent));
-    }
+  const int thread = thread_by_subgroup(), lane = thread % kKeyLanes;
+  const uvec2 own = unpackUint2x32(key_address(first_block + thread % kTileBlocks));
+  KeyPart parts[kKeyLanes];
+  [[unroll]] for (int i = 0; i < kKeyLanes; ++i)
+    parts[i] = fetch_key(packUint2x32(subgroupShuffle(own, gl_SubgroupInvocationID - lane + i)));
+  [[unroll]] for (int i = 0; i < kKeyLanes; ++i) {
+    const int exponent = halve_key(parts[i]);
+    if (i == lane) key_exponent = exponent;
   }
   [[unroll]] for (int part = 0; part < 2; ++part) {
     barrier();
     if (moves_data()) {
-      [[unroll]] for (int i = 0; i < kOctets / 2; ++i) {
-        stage[thread_by_subgroup() * kKeyStride + i] = pieces[part * kOctets / 2 + i];
+      [[unroll]] for (int i = 0; i < kKeyLanes; ++i) {
+        stage[(thread - lane + i) * kKeyStride + lane] = part == 0 ? parts[i].low : parts[i].high;
       }
     }
     barrier();
@@ -94,28 +67,25 @@ void load_keys(int first_block) {
   barrier();
 }
 
-void stage_queries(int tile_row) {
-  const int kEach = kMatrixHeads * kOctets / kRowLanes;
-  const int row = thread_by_subgroup() / kRowLanes;
-  const int lane = thread_by_subgroup() % kRowLanes;
-  mat2x4 octets[kEach];
-  int bound = 0;
-  [[unroll]] for (int i = 0; i < kEach; ++i) {
-    const int octet = i * kRowLanes + lane;
-    octets[i] = load_octet(kQueryType, query_address(tile_row + row, octet / kOctets, 0),
-                           octet % kOctets * 8);
-    bound = raise_bound(bound, octets[i]);
+// This thread's part of the next tile of rows.
+uvec4 next_queries[kRowOctets / kRowLanes];
+int next_exponent;
+
+void fetch_queries(int tile_row) {
+  const int row = min(tile_row + thread_by_subgroup() / kRowLanes, end_row - 1);
+  const Address halves = advance(args.q.data, row, 2 * kHalvedRowSize);
+  [[unroll]] for (int i = 0; i < kRowOctets / kRowLanes; ++i)
+    next_queries[i] = ConstWordQuads(halves).at[i * kRowLanes + thread_by_subgroup() % kRowLanes];
+  next_exponent = ConstInts(halves).at[4 * kRowOctets];
+}
+
+void stage_queries(int parity) {
+  const int row = thread_by_subgroup() / kRowLanes, lane = thread_by_subgroup() % kRowLanes;
+  [[unroll]] for (int first = 0; first < kRowOctets; first += kRowLanes) {
+    stage[(first / kOctets * kTileRows + row) * kQueryStride + first % kOctets + lane] =
+        next_queries[first / kRowLanes];
   }
-  [[unroll]] for (int step = 1; step < kRowLanes; step *= 2) {
-    bound = max(bound, subgroupShuffleXor(bound, step));
-  }
-  const int exponent = kQueryType == kF16 ? 0 : exponent_for(bound);
-  [[unroll]] for (int i = 0; i < kEach; ++i) {
-    const int octet = i * kRowLanes + lane;
-    stage[(octet / kOctets * kTileRows + row) * kQueryStride + octet % kOctets] =
-        pack_f16(octets[i] * power_of_two(-exponent));
-  }
-  if (lane == 0) row_exponents[row] = exponent;
+  if (lane == 0) row_factors[parity][row] = factors_of(next_exponent);
 }
 
 // Leaves the sums of kSide rows in tile_sums.
@@ -145,21 +115,34 @@ void multiply(int row) {
   }
 }
 
+void store_ranks(int tile_row, int rows, int block, int parity) {
+  const int kTogether = 8;
+  const Address place = rank_address(tile_row, block);
+  const uint row_bytes = uint(rank_address(tile_row + 1, block) - place);
+  for (int first = 0; first < rows; first += kTogether) {
+    uint ranks[kTogether];
+    [[unroll]] for (int i = 0; i < kTogether; ++i) {
+      ranks[i] = rank_of_sum(tile_sums[(first + i) * kSumStride + thread_by_subgroup()],
+                             row_factors[parity][first + i], factors_of(key_exponent), block);
+    }
+    [[unroll]] for (int i = 0; i < kTogether; ++i) {
+      if (first + i < rows) Words(advance(place, first + i, int(row_bytes))).at[0] = ranks[i];
+    }
+  }
+}
+
 void rank_tile(int first_block) {
   load_keys(first_block);
-  for (int tile_row = first_row; tile_row < end_row; tile_row += kTileRows) {
+  fetch_queries(first_row);
+  for (int tile_row = first_row, parity = 0; tile_row < end_row;
+       tile_row += kTileRows, parity ^= 1) {
     const int rows = min(end_row - tile_row, kTileRows);
-    if (moves_data()) stage_queries(tile_row);
+    if (moves_data()) stage_queries(parity);
     barrier();
+    fetch_queries(tile_row + kTileRows);
     for (int row = 0; row < rows; row += kSide) multiply(row);
     barrier();
-    for (int row = 0; moves_data() && row < rows; ++row) {
-      // In two steps, since the whole factor may be out of range where the score is not.
-      const int exponent = row_exponents[row] + key_exponent;
-      precise const float sum = tile_sums[row * kSumStride + thread_by_subgroup()] *
-                                power_of_two(exponent >> 1) * power_of_two(exponent + 1 >> 1);
-      store_rank(tile_row + row, first_block + thread_by_subgroup(), sum);
-    }
-    barrier();
+    const int block = first_block + thread_by_subgroup();
+    if (moves_data() && block < candidates) store_ranks(tile_row, rows, block, parity);
   }
 }

@@ -29,10 +29,22 @@ struct Strided {
 /// A DType says that keys of that type are contiguous and fill whole pieces of 16 bytes.
 const int kAnyKeyLayout = -1;
 
-/// The queries that rank_blocks_matrices.comp takes, and how many keys it holds.
+/// The queries that cooperative matrices take.
 const int kMatrixHeads = 4;
 const int kMatrixDim = 128;
-const int kMatrixTileBlocks = 128;
+/// What a workgroup takes at a time: in rank_blocks_matrices.comp, and in rank_row_matrices.comp.
+const int kMatrixGroupRows = 128, kMatrixTileBlocks = 128;
+const int kMatrixRowBlocks = 64;
+
+/// In f16: a row's queries, and then 16 bytes that start with the exponent of their scale.
+const int kHalvedRowSize = kMatrixHeads * kMatrixDim + 8;
+
+struct HalveQueriesArgs {
+  Strided q;
+  Address halves;
+  int row_stride;
+  int head_stride;
+};
 
 struct RankBlocksArgs {
   Sight sight;
@@ -69,7 +81,6 @@ struct PickBlocksArgs {
   int item_stride;
   int kept_stride;
   int round;
-  int mode;
   int mask_width;
   int across;  ///< how many workgroups share the segments of a row
 };

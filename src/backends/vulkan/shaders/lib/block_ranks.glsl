@@ -4,7 +4,6 @@
 
 #include "lib/reduce.glsl"
 #include "lib/ranks.glsl"
-#include "lib/rounded.glsl"
 #include "lib/sight.glsl"
 
 layout(constant_id = 1) const int kPageShift = 0;
@@ -37,11 +36,14 @@ Address query_address(int row, int head, int col) {
 // NaN adds nothing to a score, as a negative dot does.
 float positive_part(float dot) { return floatBitsToUint(dot) <= kInfinityBits ? dot : 0; }
 
-void store_rank(int row, int block, float sum) {
-  precise const float adjusted = divide(sum, square_root(float(args.dim))) - float(block) * 1e-12;
+Address rank_address(int row, int block) {
   const int64_t at = int64_t(row - args.sight.first_row) * (args.sight.capacity + 3 & ~3) + block;
-  if (row < end_row && block < candidates)
-    Words(advance(args.ranks, at, 4)).at[0] = rank_of(adjusted);
+  return advance(args.ranks, at, 4);
+}
+
+uint adjusted_rank(float score, int block) {
+  precise const float adjusted = score - float(block) * 1e-12;
+  return rank_of(adjusted);
 }
 
 void main() {

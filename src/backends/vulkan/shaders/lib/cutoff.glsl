@@ -19,7 +19,9 @@ struct Cutoff {
   uint found;      // how much there is
 };
 
-shared uint bins[kBins];
+const int kSpareBins = 32;
+
+shared uint bins[kBins + kSpareBins];
 shared Cutoff narrowed;
 
 // The target is at least 1. Items below `low` are ignored, and there are none above `high`. If the
@@ -37,6 +39,12 @@ int bin_shift(Cutoff cutoff) { return max(findMSB(cutoff.span) + 1 - kDigitBits,
 
 void tally(Cutoff cutoff, uint rank, uint weight) {
   if (is_within(cutoff, rank)) atomicAdd(bins[(rank - cutoff.low) >> bin_shift(cutoff)], weight);
+}
+
+// The same for a weight of 1, without a branch, for items that are often within the window.
+void tally_one(Cutoff cutoff, uint rank) {
+  const uint spare = kBins + uint(thread_index()) % kSpareBins;
+  atomicAdd(bins[is_within(cutoff, rank) ? (rank - cutoff.low) >> bin_shift(cutoff) : spare], 1);
 }
 
 // Whether another pass is needed.

@@ -1,5 +1,7 @@
 // The WinnerWriter of ops/block_search.h, for a workgroup whose `args` are PickBlocksArgs.
 
+layout(constant_id = 2) const int kMode = kListBlocks;
+
 struct Winner {
   uint rank;
   int id;
@@ -83,7 +85,7 @@ void list_tokens(int row, int position, int count) {
 }
 
 void write_winners(int row, int position, int count) {
-  if (args.mode == kListBlocks) list_blocks(row, count);
-  if (args.mode == kMarkTokens) mark_tokens(row, position, count);
-  if (args.mode == kListTokens) list_tokens(row, position, count);
+  if (kMode == kListBlocks) list_blocks(row, count);
+  if (kMode == kMarkTokens) mark_tokens(row, position, count);
+  if (kMode == kListTokens) list_tokens(row, position, count);
 }
