@@ -47,6 +47,7 @@ set(shaders
   sample_spans
   stash
   turboquant_attend
+  turboquant_attend_matrices
   turboquant_decode
   turboquant_encode
   turboquant_merge

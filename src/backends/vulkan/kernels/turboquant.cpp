@@ -13,6 +13,7 @@ using namespace tq;
 
 /// Rows go in batches whose partial sums are at most this many, or else one at a time.
 constexpr int64_t kBatchFloats = 8 << 20;
+constexpr int64_t kManyElements = 1 << 18;
 
 Packing packing_of(const Layout& layout) {
   const auto [heads, capacity, dim] = layout;
@@ -25,7 +26,9 @@ int spans_of(int64_t tokens) { return static_cast<int>(ceil_div(tokens, kSpanTok
 template <class Args>
 void queue_rotations(std::string_view shader, const Args& args, Launcher& launcher) {
   const int64_t elements = int64_t{args.count} * args.packing.dim;
-  launcher.dispatch({shader, kMaxThreads}, ceil_div(elements, kRotatedElements), args);
+  // A few vectors are spread thinly, as latency bounds them.
+  const int each = elements < kManyElements ? kMaxDim : 4 * kMaxDim;
+  launcher.dispatch({shader, kMaxThreads, {each}}, ceil_div(elements, each), args);
 }
 
 void queue_spans(std::string_view shader, const SpanArgs& args, Launcher& launcher) {
@@ -34,6 +37,27 @@ void queue_spans(std::string_view shader, const SpanArgs& args, Launcher& launch
   const int together = std::min(queries_together(queries), kMaxDim / args.packing.dim);
   launcher.dispatch({shader, kMaxThreads, {together}},
                     ceil_div(queries, together) * args.spans * args.packing.heads, args);
+}
+
+bool suits_matrices(int dim, const Traits& traits) {
+  if (!traits.cooperative_matrices || (dim != 128 && dim != 256)) return false;
+  if (dim > 16 * traits.matrix_side) return false;  // so many fragments take minutes to compile
+  // Eight threads keep each query's softmax.
+  const int threads = traits.threads_across(kStepTokens);
+  return threads >= 8 * traits.matrix_side && threads <= kMaxThreads;
+}
+
+void queue_attention(const SpanArgs& args, Launcher& launcher) {
+  const Traits& traits = launcher.traits();
+  const int dim = args.packing.dim;
+  if (!suits_matrices(dim, traits)) {
+    queue_spans("turboquant_attend", args, launcher);
+    return;
+  }
+  const int side = traits.matrix_side;
+  const int64_t tiles = ceil_div(int64_t{args.sight.rows} * args.sight.group, side);
+  launcher.dispatch({"turboquant_attend_matrices", traits.threads_across(kStepTokens), {side, dim}},
+                    tiles * args.spans * args.packing.heads, args);
 }
 
 /// Every query of a view that starts [rows, query_heads] sees all the tokens.
@@ -81,7 +105,7 @@ void queue_sums(const Op& op, const Sight& sight, Launcher& launcher, QueueBatch
     const Matrix out{rows_of(op.out, first, args.sight.rows).data, static_cast<int>(op.out.type),
                      layout.dim};
     launcher.dispatch(
-        {"turboquant_merge", kMaxThreads}, args.sight.rows * query_heads,
+        {"turboquant_merge", kMaxThreads, {layout.dim}}, args.sight.rows * query_heads,
         MergeArgs{args.packing, args.sight, args.partials, out, op.signs.data, spans});
   }
 }
@@ -157,7 +181,7 @@ void queue_op(const Attend& op, Launcher& launcher) {
     args.rotated = rotated;
     args.scale = op.scale;
     args.residual_scale = residual_scale(op.residual, dim);
-    queue_spans("turboquant_attend", args, launcher);
+    queue_attention(args, launcher);
   });
 }
 

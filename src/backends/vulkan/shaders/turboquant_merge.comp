@@ -12,10 +12,12 @@ ARGUMENTS(MergeArgs);
 
 #include "lib/turboquant_rotation.glsl"
 
+const int kTogether = 8;  // spans whose loads wait together
+
 shared vec4 slices[kThreads];
 
 void main() {
-  const int dim = args.packing.dim;
+  const int dim = kRotatedElements;
   const int query = group_index();
   const int row = query / (args.packing.heads * args.sight.group);
   const int visible = visible_tokens(args.packing, args.sight, row);
@@ -40,9 +42,18 @@ void main() {
 
   const int quads = dim / 4;
   vec4 sum = vec4(0);
-  for (int span = thread_index() / quads; span < spans; span += kThreads / quads) {
-    FloatQuads partial = FloatQuads(advance(args.partials.sums, first + span, 4 * dim));
-    sum += partial.at[thread_index() % quads] * (is_softmax ? exp(totals.at[2 * span] - top) : 1);
+  for (int next = thread_index() / quads; next < spans; next += kTogether * kThreads / quads) {
+    vec4 parts[kTogether];
+    float tops[kTogether];
+    [[unroll]] for (int i = 0; i < kTogether; ++i) {
+      const int span = min(next + i * kThreads / quads, spans - 1);
+      parts[i] = ConstFloatQuads(advance(args.partials.sums, first + span, 4 * dim))
+                     .at[thread_index() % quads];
+      tops[i] = is_softmax ? totals.at[2 * span] : top;
+    }
+    [[unroll]] for (int i = 0; i < kTogether; ++i) {
+      if (next + i * kThreads / quads < spans) sum += parts[i] * exp(tops[i] - top);
+    }
   }
   slices[thread_index()] = sum;
   barrier();

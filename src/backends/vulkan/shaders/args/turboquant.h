@@ -7,11 +7,10 @@
 namespace godwit::vulkan::tq {
 #endif
 
-/// The elements of the vectors that one workgroup rotates.
-const int kRotatedElements = 2048;
-
 /// The tokens of a span, which is what one workgroup attends to.
 const int kSpanTokens = 1024;
+/// How many of them it takes at a time on cooperative matrices.
+const int kStepTokens = 64;
 
 /// A turboquant::Layout, and the constants of its head size.
 struct Packing {

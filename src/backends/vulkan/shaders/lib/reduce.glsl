@@ -34,3 +34,9 @@ int thread_by_subgroup() { return int(gl_SubgroupID * gl_SubgroupSize + gl_Subgr
 
 TEAM_SUM(float)
 TEAM_SUM(vec2)
+
+float team_max(float value, const int lanes) {
+  [[unroll]] for (int step = 1; step < lanes; step *= 2)
+    value = max(value, subgroupShuffleXor(value, step));
+  return value;
+}

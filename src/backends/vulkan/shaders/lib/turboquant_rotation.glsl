@@ -3,6 +3,8 @@
 
 #include "lib/hadamard.glsl"
 
+layout(constant_id = 1) const int kRotatedElements = 512;
+
 shared float elements[kRotatedElements];
 
 HADAMARD(transform, elements)
