@@ -69,23 +69,19 @@ AttentionArgs attend(const Attention& op, const Kernel& kernel, const Tiling& ti
   return args;
 }
 
-int matrix_threads(const Traits& traits) {
-  return kSlab / traits.matrix_side * traits.subgroup_size;
-}
-
 bool suits_matrices(const Attention& op, const Traits& traits) {
   const int dim = op.keys.dim;
   const DType exact = op.keys.format ? op.exact.keys.fresh.type : op.keys.type;
   return traits.cooperative_matrices && op.table.phase == Phase::kPrefill && exact == DType::kF16 &&
          op.keys.features() == dim && dim % kSlab == 0 && dim <= kMatrixDim &&
-         matrix_threads(traits) >= kSlab && matrix_threads(traits) <= kMaxThreads;
+         traits.threads_across(kSlab) <= kMaxThreads;
 }
 
 void attend_on_matrices(const Attention& op, Launcher& launcher) {
   const Traits& traits = launcher.traits();
   const Tiling tiling(op, kMatrixQueries);
   attend(op,
-         kernel_for(op, "attention_matrices", matrix_threads(traits), tiling.queries(16),
+         kernel_for(op, "attention_matrices", traits.threads_across(kSlab), tiling.queries(16),
                     op.keys.dim / kSlab, traits.matrix_side),
          tiling, {.splits = 1, .step_keys = kSlab}, launcher);
 }
@@ -97,9 +93,10 @@ int most_keys(const Attention& op) {
   return std::min(op.table.max_context, (selection.blocks.cols + 1) * selection.block_tokens - 1);
 }
 
-/// Shorter steps, with eight lanes to a set of keys, give a short row more workgroups.
+/// Shorter steps, with more lanes to a set of four keys, give a short row more workgroups.
 Partials split_keys(const Attention& op, const Tiling& tiling, Launcher& launcher) {
-  const int step_keys = launcher.traits().subgroup_size >= 8 ? kThreads / 2 : kThreads;
+  const int lanes = std::min(launcher.traits().subgroup_size, op.selection.blocks ? 16 : 8);
+  const int step_keys = 4 * kThreads / lanes;
   const int splits = std::min(std::clamp(kGroupsPerRow / tiling.per_row, 1, kMaxThreads),
                               ceil_div(most_keys(op), step_keys));
   const size_t count = size_t{1} * op.q.rows * op.heads() * splits;
@@ -109,7 +106,9 @@ Partials split_keys(const Attention& op, const Tiling& tiling, Launcher& launche
 
 void attend_in_f32(const Attention& op, Launcher& launcher) {
   const int room = round_up(op.keys.features(), kFeatureUnit);
-  const Tiling tiling(op, kTileFeatures / room / 4 * 4);
+  // A sparse row is bound by latency, which falls with the work of each thread.
+  const bool is_short = op.table.phase == Phase::kDecode && op.selection.blocks;
+  const Tiling tiling(op, is_short ? 4 : kTileFeatures / room / 4 * 4);
   const Kernel kernel = kernel_for(op, "attention", kThreads, tiling.queries(4), room / 4);
   if (op.table.phase == Phase::kPrefill) {
     attend(op, kernel, tiling, {.splits = 1, .step_keys = kThreads}, launcher);

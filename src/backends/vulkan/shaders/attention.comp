@@ -2,7 +2,7 @@
 // Attention in float32, dense or sparse, over any cache.
 //
 // Mapping:  a workgroup takes up to 16 queries that see the same keys, and an online softmax walks
-//           those in steps. Four or eight lanes score a set of four keys against every query. Then
+//           those in steps. Four to 16 lanes score a set of four keys against every query. Then
 //           a thread weighs four columns of some of the sets' values, again for every query. So
 //           each element goes from memory to the registers of one thread, and is decoded once.
 //           A decoded row's steps are dealt out to many workgroups: see attention_merge.comp.
@@ -72,7 +72,7 @@ void score(int sets) {
   }
   [[unroll]] for (int q = 0; q < kQueries; q += 4) {
     vec4 sum = traded(traded(dots[q], dots[q + 1], 1), traded(dots[q + 2], dots[q + 3], 1), 2);
-    if (lanes == 8) sum += subgroupShuffleXor(sum, 4);
+    for (int span = 4; span < lanes; span *= 2) sum += subgroupShuffleXor(sum, span);
     if (lane < 4) scores[(q + lane) * kSetPitch + set] = sum;
   }
 }

@@ -33,7 +33,7 @@ ARRAY_OF(FloatPairs, vec2, 8);
 shared vec4 queries[kDeltaTeams][kKeyQuads * kLanes];
 shared vec4 keys[kDeltaTeams][kKeyQuads * kLanes];
 shared vec2 values[kDeltaTeams][kDeltaTeams];
-shared vec2 gates[kDeltaTeams];  // the decay, and the share of the error that is written
+shared vec4 gates[kDeltaTeams];  // the decay, the share of the error that is written, and q . k
 shared int snapshot_slots[kDeltaTeams];
 
 int team, lane, head, first_column;
@@ -101,9 +101,12 @@ float softplus(float x) { return max(x, 0.0) + log1p(exp(-abs(x))); }
 
 void stage(float decay_rate, float a_bias) {
   vec2 squares = vec2(0);
+  float overlap = 0;
   [[unroll]] for (int i = 0; i < kKeyQuads; ++i) {
     squares += vec2(dot(next_query[i], next_query[i]), dot(next_key[i], next_key[i]));
+    overlap += dot(next_query[i], next_key[i]);
   }
+  overlap = team_sum(overlap, kLanes);
   const vec2 scales = inversesqrt((team_sum(squares, kLanes) + kEpsilon) * vec2(kKeyDim, 1));
   [[unroll]] for (int i = 0; i < kKeyQuads; ++i) {
     queries[team][quad_of(i)] = next_query[i] * scales.x;
@@ -114,7 +117,8 @@ void stage(float decay_rate, float a_bias) {
     values[team][2 * quad_of(i) + 1] = next_value[i].zw;
   }
   if (lane != 0) return;
-  gates[team] = vec2(exp(decay_rate * softplus(next_gates.x + a_bias)), sigmoid(next_gates.y));
+  gates[team] = vec4(exp(decay_rate * softplus(next_gates.x + a_bias)), sigmoid(next_gates.y),
+                     overlap * scales.x * scales.y, 0);
   if (kSnapshots) snapshot_slots[team] = next_snapshot_slot;
 }
 
@@ -127,22 +131,31 @@ vec2 state_times(vec4 vector[kKeyQuads]) {
     odd = fma(state[i + 1], vec2(vector[i / 4][i % 4 + 1]), odd);
   }
   precise const vec2 sum = even + odd;
-  return team_sum(sum, kLanes);
+  return sum;
 }
 
-vec2 take_token(int token) {
+// Returns the output of the team's first column in even lanes, and of its second in odd ones. The
+// query meets the state before the update, so that its shuffles and the key's wait together.
+float take_token(int token) {
   vec4 key[kKeyQuads], query[kKeyQuads];
   [[unroll]] for (int i = 0; i < kKeyQuads; ++i) {
     key[i] = keys[token][quad_of(i)];
     query[i] = queries[token][quad_of(i)];
   }
-  const vec2 gate = gates[token];
-  precise const vec2 error = gate.y * fma(vec2(-gate.x), state_times(key), values[token][team]);
+  const vec4 gate = gates[token];
+  const bool is_odd = lane % 2 == 1;
+  const vec2 expected = team_sum(state_times(key), kLanes), parts = state_times(query);
+  precise float recalled =
+      (is_odd ? parts.y : parts.x) + subgroupShuffleXor(is_odd ? parts.x : parts.y, 1);
+  [[unroll]] for (int step = 2; step < kLanes; step *= 2)
+    recalled += subgroupShuffleXor(recalled, step);
+  precise const vec2 error = gate.y * fma(vec2(-gate.x), expected, values[token][team]);
   [[unroll]] for (int i = 0; i < 4 * kKeyQuads; ++i) {
     precise const vec2 updated = fma(vec2(key[i / 4][i % 4]), error, gate.x * state[i]);
     state[i] = updated;
   }
-  return state_times(query);
+  precise const float result = fma(gate.z, is_odd ? error.y : error.x, gate.x * recalled);
+  return result;
 }
 
 void main() {
@@ -168,14 +181,17 @@ void main() {
   }
   fetch(min(run.first_row + team, end - 1));
 
+  const int col = first_column + 2 * team + lane;
+  Address place = address_at(args.y, run.first_row, head * kValueDim + col);
   for (int first = run.first_row; first < end; first += kDeltaTeams) {
     barrier();
     stage(decay_rate, a_bias);
     barrier();
     if (first + kDeltaTeams + team < end) fetch(first + kDeltaTeams + team);
     for (int token = 0; token < min(kDeltaTeams, end - first); ++token) {
-      const vec2 recalled = take_token(token);
-      if (lane == 0) store_pair(address_at(args.y, first + token, head * kValueDim), recalled);
+      const float result = take_token(token);
+      if (lane < 2 && col < kValueDim) Floats(place).at[0] = result;
+      place = advance(place, args.y.cols, 4);
       if (kSnapshots && snapshot_slots[token] >= 0) store_state(snapshot_slots[token]);
     }
   }
