@@ -124,9 +124,18 @@ TEST_F(VulkanRuntime, OnlyLongWorkIsCutIntoSubmissions) {
     executable->run();
     return submissions;
   };
+  auto& adapter = const_cast<vulkan::Adapter&>(gpu_->adapter());
+  adapter.type = VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
+  adapter.traits.cooperative_matrices = true;
   // A submission holds at most 2.5e11 operations, and a product has 2 x rows x size x size.
   EXPECT_EQ(count(64, 1024, 100), 1);
   EXPECT_EQ(count(4096, 4096, 6), 6);
+  EXPECT_EQ(count(8192, 8192, 1), 5);
+  // Or four times as many, on a card with matrix units.
+  adapter.type = VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
+  EXPECT_EQ(count(4096, 4096, 6), 1);
+  EXPECT_EQ(count(8192, 8192, 1), 2);
+  adapter.traits.cooperative_matrices = false;
   EXPECT_EQ(count(8192, 8192, 1), 5);
 }
 

@@ -26,6 +26,12 @@ constexpr double kSlowBytesPerSecond = 5e10;
 constexpr double kSubmissionSeconds = 0.25;
 constexpr int64_t kFewestGroupsInPart = 512;  // fewer would leave a large GPU idle
 
+/// Every cut drains the device, so a card with matrix units is taken to be this much faster.
+double least_speed(const Adapter& adapter) {
+  const bool is_card = adapter.type == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
+  return is_card && adapter.traits.cooperative_matrices ? 4 : 1;
+}
+
 /// An op's time on a slow device at its deepest position, in submissions.
 double worst_share(const Op& op) {
   const auto* attention = std::get_if<Attention>(&op);
@@ -107,7 +113,7 @@ class ProgramRecorder final : public Recorder {
     start_segment();
     while (!ops.empty()) {
       const std::span<const Op> taken = take_front(ops);
-      op_share_ = worst_share(taken.back());
+      op_share_ = worst_share(taken.back()) / least_speed(queue_.gpu().adapter());
       if (filled_ > 0 && filled_ + op_share_ > 1) start_segment();
       wait_before_next();
       queue_alone(taken, *this);

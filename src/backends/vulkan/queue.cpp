@@ -1,6 +1,7 @@
 #include "backends/vulkan/queue.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 #include <utility>
 
@@ -14,6 +15,10 @@ constexpr int kBatches = 3;
 constexpr size_t kStagingBytes = size_t{8} << 20;
 constexpr size_t kStagingAlignment = 16;
 constexpr size_t kMostWrittenBytes = size_t{64} << 20;  // keeps a batch well short of a watchdog
+
+// Waking a thread costs a decoding step about 50 us, so the host first polls. It does not where the
+// device shares the processor's power or its cores.
+constexpr std::chrono::milliseconds kPollTime{20};
 
 }  // namespace
 
@@ -197,7 +202,15 @@ void Queue::await(uint64_t ticket) const {
                                  .semaphoreCount = 1,
                                  .pSemaphores = &timeline_,
                                  .pValues = &ticket};
-  check(gpu_->api().WaitSemaphores(gpu_->device(), &info, UINT64_MAX), "running kernels");
+  const auto wait_for = [&](uint64_t nanoseconds) {
+    return gpu_->api().WaitSemaphores(gpu_->device(), &info, nanoseconds);
+  };
+  VkResult result = VK_TIMEOUT;
+  if (gpu_->adapter().type == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU) {
+    const auto end = std::chrono::steady_clock::now() + kPollTime;
+    while (result == VK_TIMEOUT && std::chrono::steady_clock::now() < end) result = wait_for(0);
+  }
+  check(result == VK_TIMEOUT ? wait_for(UINT64_MAX) : result, "running kernels");
 }
 
 }  // namespace godwit::vulkan
