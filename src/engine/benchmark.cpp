@@ -65,11 +65,14 @@ class Benchmark {
     std::vector<Snapshot> start(sequences_);
     for (int slot = 0; slot < sequences_; ++slot) start[slot] = engine_.snapshot(slot);
 
+    const auto restore = [&](int sequences) {
+      for (int slot = 0; slot < sequences; ++slot) engine_.restore(slot, start[slot]);
+    };
     const auto median_rate = [&](double (Benchmark::*time)(int), int count, int sequences) {
       std::vector<double> seconds(options_.repeats);
       for (double& each : seconds) {
         each = (this->*time)(count);
-        for (int slot = 0; slot < sequences; ++slot) engine_.restore(slot, start[slot]);
+        restore(sequences);
       }
       std::ranges::sort(seconds);
       return static_cast<double>(count) * sequences / seconds[seconds.size() / 2];
@@ -77,7 +80,7 @@ class Benchmark {
     const auto profile = [&](double (Benchmark::*time)(int), int count, int sequences) {
       (this->*time)(count);
       const Profile first_step = profile_latest_step(engine_, depth, options_.ceilings);
-      for (int slot = 0; slot < sequences; ++slot) engine_.restore(slot, start[slot]);
+      restore(sequences);
       return first_step;
     };
     Rates rates{.depth = depth};
@@ -85,7 +88,7 @@ class Benchmark {
       if (!options_.checkers) return;
       (this->*time)(count);
       rates.checks.push_back(check_latest_step(engine_, *options_.checkers));
-      for (int slot = 0; slot < sequences; ++slot) engine_.restore(slot, start[slot]);
+      restore(sequences);
     };
     if (options_.prefill_tokens > 0) {
       rates.prefill = median_rate(&Benchmark::time_prefill, options_.prefill_tokens, 1);

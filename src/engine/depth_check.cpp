@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "core/error.h"
+#include "engine/squared_norms.h"
 #include "ops/reference.h"
 
 namespace godwit {
@@ -94,16 +94,13 @@ Tensor as_row(std::vector<float>& values) {
           static_cast<int>(values.size())};
 }
 
-/// Infinite where a value is not finite.
 double relative_error(const float* found, const float* expected, int count) {
-  double difference = 0;
-  double size = 0;
+  SquaredNorms norms;
   for (int i = 0; i < count; ++i) {
-    difference += std::pow(found[i] - expected[i], 2);
-    size += std::pow(expected[i], 2);
+    norms.difference += std::pow(found[i] - expected[i], 2);
+    norms.reference += std::pow(expected[i], 2);
   }
-  const double error = difference == 0 ? 0 : std::sqrt(difference / size);
-  return std::isnan(error) ? std::numeric_limits<double>::infinity() : error;
+  return norms.relative_error();
 }
 
 double compare(const Attention& op, LastRow& last, ThreadPool& pool) {

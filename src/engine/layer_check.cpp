@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <numeric>
 
 #include "core/error.h"
 #include "engine/random_tokens.h"
+#include "engine/squared_norms.h"
 
 namespace godwit {
 namespace {
@@ -162,18 +162,6 @@ Layout lay_out(const Backend& backend, const Model& model, std::span<const StepT
   layout.workspace = memory.take(workspace);
   return layout;
 }
-
-struct SquaredNorms {
-  double difference = 0;
-  double reference = 0;
-
-  /// Infinite where a value was not finite.
-  double relative_error() const {
-    if (difference == 0) return 0;
-    const double error = std::sqrt(difference / reference);
-    return std::isnan(error) ? std::numeric_limits<double>::infinity() : error;
-  }
-};
 
 SquaredNorms sum(std::span<const SquaredNorms> rows) {
   SquaredNorms total;

@@ -86,9 +86,9 @@ MemoryPlan plan_memory(const Model& model, const Backend& backend, const PlanOpt
   if (!can_offload || resident.fits_comfortably()) return resident.plan();
   const Planner offloaded = with_best_drafts(model, backend, options, ExpertHome::kPinned);
   if (!offloaded.fits_comfortably() && resident.fits_at_all()) return resident.plan();
-  if (!offloaded.fits_at_all()) {
+  if (!offloaded.fits_at_all() && can_map_experts(model, options)) {
     const Planner mapped = with_best_drafts(model, backend, options, ExpertHome::kMapped);
-    if (can_map_experts(model, options) && mapped.fits_at_all()) return mapped.plan();
+    if (mapped.fits_at_all()) return mapped.plan();
   }
   const MemoryPlan plan = plan_offload(offloaded, options.free_host_bytes);
   // A smaller chunk may have made room for every expert.

@@ -30,6 +30,23 @@ StoredMatrix ready_to_pack(const StoredMatrix& stored, WeightType type, ThreadPo
   return type == matrix.type ? matrix : quantize(matrix, type, pool);
 }
 
+// The check is the first to touch a mapped file, and so it is what reads it.
+void check_and_pack(Backend& backend, std::span<const Placement> placements, ThreadPool& pool) {
+  constexpr int64_t kPartBytes = 512 << 10;
+  std::vector<StoredMatrix> parts;
+  for (const auto& [matrix, address] : placements) {
+    const int64_t rows = kPartBytes / matrix.row_bytes() + 1;
+    for (int64_t first = 0; first < matrix.rows; first += rows) {
+      parts.push_back(matrix.slice(first, std::min(rows, matrix.rows - first)));
+    }
+  }
+  pool.for_each(std::ssize(parts), [&](int64_t part, int /*thread*/) {
+    ThreadPool this_thread(1);
+    require_finite(parts[part], this_thread);
+  });
+  backend.pack_all(placements, pool);
+}
+
 WeightLoader::WeightLoader(const Checkpoint& checkpoint, const Backend& backend,
                            const LoadOptions& options, WeightMemory& memory)
     : checkpoint_(checkpoint), backend_(backend), options_(options), memory_(memory) {}
@@ -40,21 +57,8 @@ void WeightLoader::enqueue(Placement placement, Backend& backend, ThreadPool& po
   waiting_.push_back(std::move(placement));
 }
 
-// The check is the first to touch a mapped file, and so it is what reads it.
 void WeightLoader::pack_waiting(Backend& backend, ThreadPool& pool) {
-  constexpr int64_t kPartBytes = 512 << 10;
-  std::vector<StoredMatrix> parts;
-  for (const auto& [matrix, address] : waiting_) {
-    const int64_t rows = kPartBytes / matrix.row_bytes() + 1;
-    for (int64_t first = 0; first < matrix.rows; first += rows) {
-      parts.push_back(matrix.slice(first, std::min(rows, matrix.rows - first)));
-    }
-  }
-  pool.for_each(std::ssize(parts), [&](int64_t part, int /*thread*/) {
-    ThreadPool this_thread(1);
-    require_finite(parts[part], this_thread);
-  });
-  backend.pack_all(std::exchange(waiting_, {}), pool);
+  check_and_pack(backend, std::exchange(waiting_, {}), pool);
   waiting_bytes_ = 0;
 }
 

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <memory>
 #include <optional>
+#include <span>
 #include <variant>
 #include <vector>
 
@@ -135,6 +136,8 @@ struct LoadOptions {
 
 /// The matrix with its rows in one piece, and quantised to `type` if that is not its own.
 StoredMatrix ready_to_pack(const StoredMatrix& stored, WeightType type, ThreadPool& pool);
+/// Backend::pack_all, after throwing for a matrix with a weight that is NaN or infinite.
+void check_and_pack(Backend& backend, std::span<const Placement> placements, ThreadPool& pool);
 
 /// Checks every tensor's name, shape and type without reading weights or allocating. The result
 /// has sizes, and addresses that are good only for measuring programs.

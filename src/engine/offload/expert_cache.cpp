@@ -249,12 +249,7 @@ void ExpertCache::commit(int first_layer, int layer_count) {
 }
 
 void ExpertCache::pack_mapped() {
-  if (placements_.empty()) return;
-  readers_->for_each(std::ssize(placements_), [&](int64_t index, int /*thread*/) {
-    ThreadPool this_thread(1);
-    require_finite(placements_[index].matrix, this_thread);
-  });
-  backend_.pack_all(std::exchange(placements_, {}), *readers_);
+  if (!placements_.empty()) check_and_pack(backend_, std::exchange(placements_, {}), *readers_);
 }
 
 }  // namespace godwit
