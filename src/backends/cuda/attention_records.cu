@@ -295,7 +295,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     attend_records(const __grid_constant__ Attention op, Splits splits, int group,
                    int first_position) {
   auto& staged = *dynamic_shared<Staged<kDim>>();
-  const int warp = __shfl_sync(kAllLanes, warp_id(), 0);  // which shows that it is uniform
+  const int warp = uniform_warp();
   Scalars(&scalars)[kTileKeys] = staged.scalars[warp];
   const int row = blockIdx.x;
   const int cache_head = blockIdx.y % op.keys.heads, skipped = blockIdx.y / op.keys.heads * 16;

@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     enter_codec(const __grid_constant__ EnterCodec op) {
   __shared__ typename Entrance<kDim>::Workbench benches[kWarps];
   const int r = blockIdx.x, cached = op.keys.heads;
-  const int task = blockIdx.y * kWarps + __shfl_sync(kAllLanes, warp_id(), 0);
+  const int task = blockIdx.y * kWarps + uniform_warp();
   if (task >= 2 * cached + op.q.cols / kDim) return await_inputs();
   const Role role = task < cached ? Role::kKey : task < 2 * cached ? Role::kValue : Role::kQuery;
   const int head = task - (role == Role::kKey ? 0 : role == Role::kValue ? cached : 2 * cached);

@@ -13,6 +13,11 @@ inline constexpr unsigned kAllLanes = ~0u;
 __device__ inline int lane_id() { return threadIdx.x % kWarp; }
 __device__ inline int warp_id() { return threadIdx.x / kWarp; }
 
+/// The first lane's value, which the compiler then knows to be the same in all. What follows from
+/// it can stay in the registers that they share. The whole warp calls this.
+__device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+__device__ inline int uniform_warp() { return uniform(warp_id()); }
+
 /// Waits until every earlier kernel has ended.
 __device__ inline void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900

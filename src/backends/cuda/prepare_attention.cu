@@ -255,7 +255,7 @@ template <class Layout, int kHeads, class Exit>
 __global__ void __launch_bounds__(kWarps* kWarp)
     prepare(const __grid_constant__ Kinds kinds, RowTable table,
             const __grid_constant__ typename Exit::Args args) {
-  const int warps = blockIdx.x * kWarps + __shfl_sync(kAllLanes, warp_id(), 0);
+  const int warps = blockIdx.x * kWarps + uniform_warp();
   const int r = warps / kinds.warps, warp = warps % kinds.warps;
   if (r >= table.row_count) return await_inputs();
   int index = 0;

@@ -40,10 +40,6 @@ inline Slicing slice(const Strips& weight, int parts, int runs = 1) {
   return slicing;
 }
 
-/// warp_id(), which the compiler then knows to be the same in all lanes. What follows from it can
-/// stay in the registers that they share. The whole warp calls this.
-__device__ inline int uniform_warp() { return __shfl_sync(kAllLanes, warp_id(), 0); }
-
 // The compiler would rather compute a value where it is used. These make it keep a register.
 
 __device__ inline int settled(int value) {
