@@ -137,12 +137,16 @@ TEST_P(Ops, CompressedAttentionInEachSize) {
                   attend({kK4V4, 20, 1, 64, kShort, 8, normal, true}));
 }
 
-// On Hopper, two tiles of these queries share their unpacking. Some partners have no rows.
-TEST_P(Ops, CompressedAttentionInPairsOfTiles) {
+// On Hopper, teams of blocks share their unpacking, through rings that these contexts go round.
+// Some members have no rows, and some fewer steps than the rest.
+TEST_P(Ops, CompressedAttentionInTeamsOfTiles) {
   if (backend_->is_host() || is_emulated()) GTEST_SKIP() << "slow, and adds no kernel here";
   check_sequences("k4v4", {{440, 50}, {0, 3}}, attend({kK4V4, 4, 1, 256}));
   check_sequences("q8", {{320, 30}}, attend({kQ8, 12, 1, 128}));
   check_sequences("k3v2, no window", {{0, 150}}, attend({kK3V2, 2, 1, 128, {}}));
+  check_sequences("round the relay", {{700, 140}}, attend({kK4V4, 1, 1, 256}));
+  check_sequences("more sets than teams", {{200, 3}, {0, 2}, {330, 1}},
+                  attend({kK4V4, 24, 24, 64, kShort}));
 }
 
 TEST_P(Ops, CompressedAttentionIsTheSameFusedOrApart) {

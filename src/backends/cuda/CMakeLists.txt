@@ -5,6 +5,7 @@ godwit_library(cuda
   attention_prefill.cu
   attention_prefill_wgmma.cu
   attention_records.cu
+  attention_teams.cu
   codec.cu
   conv.cu
   cuda_backend.cpp

@@ -8,7 +8,7 @@
 //           and its values while its keys are. Each launch is one wave of blocks, whose rows start
 //           together and sweep the cache in step, so that one finds in L2 what another brought.
 // Roofline: a sparse row of the hybrid models gathers 4.2 MB for 50 MFLOP, so L2 binds it.
-#include "backends/cuda/records.cuh"
+#include "backends/cuda/record_rows.cuh"
 
 namespace godwit::cuda {
 namespace {
@@ -38,6 +38,18 @@ struct Queries {
       const uint32_t* pairs = own_pairs(op.q, at);
 #pragma unroll
       for (int i = 0; i < kDim / 8; ++i) q[i / 2][i % 2 * 2 + half] = query_to_f16(pairs[4 * i]);
+    }
+  }
+
+  // Into and out of the order of record_rows.cuh.
+  __device__ void cross_queries() {
+#pragma unroll
+    for (int i = 0; i < kDim / 8; ++i) cross_pairs(q[i / 4][i % 4], q[i / 4 + kDim / 32][i % 4]);
+  }
+  __device__ void cross_outputs() {
+#pragma unroll
+    for (int i = 0; i < kDim / 16; ++i) {
+      cross_sums(out[i / 2].half[i % 2], out[i / 2 + kDim / 32].half[i % 2]);
     }
   }
 
@@ -112,16 +124,22 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     Stage<kDim>& stage = stages[tile % kCausalStages];
     return takes_keys ? stage.keys : stage.values;
   };
-  RecordReader<kDim, 1> records(
-      takes_keys, takes_keys ? op.keys.format.bits : op.values.format.bits, warp_id() % 4);
+  using Share = RowShare<kDim>;
+  const ChunkReader<kDim> reader(op, takes_keys);
+  const int row = warp_id() % 4 * Share::kPassRows + Share::row();
+  typename ChunkReader<kDim>::Chunk chunk;
   const auto fetch = [&](int tile, uint32_t entry) {
     if constexpr (!kCompressed) {
       own_tile(tile).template fetch_quarter<Reuse::kL2>(takes_keys ? op.keys : op.values, entry,
                                                         keys - tile * kTileKeys, warp_id() % 4);
-    } else if (warp_id() % 4 < kDim / 64) {
-      if (tile > 0) records.unpack(viewer, (tile - 1) * kTileKeys, own_tile(tile - 1));
-      records.copy(op, viewer, tile * kTileKeys, own_tile(tile));
-      records.load(op, viewer, entry, tile * kTileKeys);
+    } else if (warp_id() % 4 < Share::kPasses) {
+      if (tile > 0) {
+        const ChunkPieces made = reader.unpack(viewer, chunk, (tile - 1) * kTileKeys + row);
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          *own_tile(tile - 1).piece(row, Share::piece(i)) = made.pieces[i];
+      }
+      chunk = reader.load(viewer, entry, tile * kTileKeys + row);
     }
     commit_copies();
   };
@@ -131,6 +149,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 
   const int own = first + warp_id() * 16;
   Queries<kDim> queries(op, run.first_row, blockIdx.y, group, own, end);
+  if (kCompressed) queries.cross_queries();
   int visible[2] = {run.position + (own + sum_row(0)) / group + 1,
                     run.position + (own + sum_row(2)) / group + 1};
   for (int tile = 0; tile * kTileKeys < keys; ++tile) {
@@ -143,6 +162,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     for (int& count : visible) count -= kTileKeys;
   }
   await_copies<0>();
+  if (kCompressed) queries.cross_outputs();
   queries.store(op);
 }
 

@@ -1,14 +1,13 @@
-// The ring of shared memory through which attention_prefill_wgmma.cu's operands pass.
+// The shared memory through which the operands of Hopper's prefill attention pass.
 #pragma once
 
 #include "backends/cuda/attention.cuh"
 #include "backends/cuda/cluster.cuh"
 #include "backends/cuda/wgmma.cuh"
 
-namespace godwit::cuda::attention_ring {
+namespace godwit::cuda::tiled_attention {
 
 inline constexpr int kWarpgroup = 4 * kWarp;
-inline constexpr int kBuffers = 5;
 inline constexpr int kSlabPieces = 64 * 8;
 inline constexpr uint32_t kAbsent = ~0u;
 
@@ -20,35 +19,13 @@ __device__ inline void arrive_in_block(Barrier& barrier, int rank) {
       "r"(rank) : "memory");
 }
 
-/// Copies to the same place in that block, and counts the bytes into its `done`.
-__device__ inline void send_bulk(const void* data, int bytes, int rank, Barrier& done) {
+/// As copy_bulk, to the same place in both blocks of a cluster.
+__device__ inline void copy_to_pair(void* to, const void* from, int bytes, Barrier& done) {
   GODWIT_SM90(
-      "{.reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2;"
-      "mapa.shared::cluster.u32 done, %3, %2;"
-      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
-      " [to], [%0], %1, [done];}" ::"r"(shared_address(data)),
-      "r"(bytes), "r"(rank), "r"(shared_address(&done)) : "memory");
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&done)), "h"(uint16_t{0b11}) : "memory");
 }
-
-/// Stores to the same places in that block, and counts the bytes into its `done`.
-class Partner {
- public:
-  __device__ Partner(int rank, Barrier& done) {
-    GODWIT_SM90("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(done_) : "r"(shared_address(&done)),
-                "r"(rank));
-    across_ = done_ - shared_address(&done);
-  }
-
-  __device__ void store(const uint4* own, uint4 piece) const {
-    GODWIT_SM90(
-        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];" ::
-            "r"(shared_address(own) + across_),
-        "r"(piece.x), "r"(piece.y), "r"(piece.z), "r"(piece.w), "r"(done_) : "memory");
-  }
-
- private:
-  uint32_t done_ = 0, across_;
-};
 
 /// 64 rows of 16-bit values, in slabs of 64 columns laid out as wgmma::describe says.
 template <int kDim>
@@ -87,82 +64,69 @@ struct Buffer {
     uint4* piece = at(warp_id() % 4 * 16 + sum_row(2 * half), eighth);
     return reinterpret_cast<uint32_t*>(piece)[lane_in_group()];
   }
-
-  __device__ Fragment own_square(int index) {
-    return load_matrices(at(warp_id() % 4 * 16 + lane_id() % 16, 2 * index + lane_id() / 16));
-  }
 };
 
-/// Some rows of a buffer, from a multiple of 8 on, as a RecordReader's tile.
-template <int kDim, int kRows>
-struct Rows {
-  Buffer<kDim>& buffer;
-  int first;
+enum Side { kKeySide, kValueSide };
 
-  __device__ uint4* piece(uint32_t row, uint32_t index) const {
-    return buffer.at(row, index) + first * 8;
-  }
-
-  /// For the warp that wrote them.
-  __device__ void send(int rank, Barrier& done) const {
-    wgmma::publish_shared();
-    __syncwarp();
-    if (lane_id() > 0) return;
-#pragma unroll
-    for (int slab = 0; slab < kDim / 64; ++slab) {
-      send_bulk(piece(0, 8 * slab), kRows * sizeof(buffer.slabs[0][0]), rank, done);
-    }
-  }
-};
+/// Each side has a ring. A step's values are used a step after its keys, and wait in one more.
+inline constexpr int kKeyBuffers = 2, kBuffers = 5;
 
 template <int kDim>
 struct Shared {
   Buffer<kDim> buffers[kBuffers];
-  Buffer<kDim> queries[2];
+  Buffer<kDim> own[2];  ///< a warpgroup's queries, then its gates, and then its outputs
   Barrier filled[kBuffers], drained[kBuffers];
-};
 
-/// Two sides take turns at the ring's buffers, which puts each step's keys just ahead of the
-/// values of the step before.
-enum Side {
-  kValueSide,  ///< each warpgroup's queries, and then each step's values
-  kKeySide,    ///< each step's keys, and then each warpgroup's gates
-};
-
-/// A side's place in the ring. A buffer is drained once every warp that multiplies has released
-/// it, in all the blocks of the cluster.
-template <int kDim>
-struct Cursor {
-  Shared<kDim>& shared;
-  int index;  ///< at first, the Side
-  int lap = 0;
-
-  __device__ Buffer<kDim>& buffer() const { return shared.buffers[index]; }
-  __device__ Barrier& filled() const { return shared.filled[index]; }
-
-  __device__ void await_drained() const { shared.drained[index].wait(lap - 1); }
-  __device__ void await_filled() const { filled().wait(lap); }
-
-  /// `copy` starts asynchronous copies into buffer().
-  template <class Copy>
-  __device__ void fill(Copy copy) {
-    await_drained();
-    copy();
-    filled().arrive_after_copies();
-    advance();
+  /// A buffer is filled once `arrivals` are in, and drained once every warp that multiplies has
+  /// released it, in all the `partners` of the cluster. A barrier of those must follow.
+  __device__ static Shared& open(int arrivals, int partners = 1) {
+    extern __shared__ __align__(1024) unsigned char aligned_bytes[];
+    auto& shared = *reinterpret_cast<Shared*>(aligned_bytes);
+    if (threadIdx.x < kBuffers) {
+      shared.filled[threadIdx.x].reset(arrivals);
+      shared.drained[threadIdx.x].reset(partners * 2 * kWarpgroup / kWarp);
+    }
+    return shared;
   }
+};
+
+/// A place in one side's ring.
+template <int kDim>
+class Cursor {
+ public:
+  __device__ Cursor(Shared<kDim>& shared, Side side) : shared_(&shared), side_(side) {}
+
+  __device__ Buffer<kDim>& buffer() const { return shared_->buffers[index_]; }
+  __device__ Barrier& filled() const { return shared_->filled[index_]; }
+  __device__ int lap() const { return lap_; }
+
+  __device__ void await_drained() const { shared_->drained[index_].wait(lap_ - 1); }
+  __device__ void await_filled() const { filled().wait(lap_); }
 
   template <int kPartners>
   __device__ void release() {
     __syncwarp();
-    if (lane_id() < kPartners) arrive_in_block(shared.drained[index], lane_id());
+    if (kPartners == 1 && lane_id() == 0) shared_->drained[index_].arrive();
+    if (kPartners > 1 && lane_id() < kPartners)
+      arrive_in_block(shared_->drained[index_], lane_id());
     advance();
   }
 
   __device__ void advance() {
-    index += 2;
-    if (index >= kBuffers) index -= kBuffers, ++lap;
+    if (++index_ == (side_ == kKeySide ? kKeyBuffers : kBuffers)) index_ = first(), ++lap_;
   }
+  __device__ void advance(uint32_t steps) {
+    const uint32_t count = side_ == kKeySide ? kKeyBuffers : kBuffers - kKeyBuffers;
+    steps += index_ - first();
+    index_ = first() + steps % count, lap_ += steps / count;
+  }
+
+ private:
+  __device__ int first() const { return side_ == kKeySide ? 0 : kKeyBuffers; }
+
+  Shared<kDim>* shared_;
+  Side side_;
+  int index_ = first(), lap_ = 0;
 };
 
-}  // namespace godwit::cuda::attention_ring
+}  // namespace godwit::cuda::tiled_attention

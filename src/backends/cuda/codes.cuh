@@ -52,8 +52,10 @@ __device__ inline __half2 byte_pair(uint32_t bytes, int which) {
 
 template <int kBits, int kDim, int kSteps>
 struct TrellisCodes {
-  /// u + bend u^3 = bend u (u^2 + 1 / bend), which takes two instructions.
-  static constexpr float kUnit = kv::trellis_levels(kBits).bend;
+  /// With u = kHalfRange w, the level u + bend u^3 is kUnit w (w^2 + kHalfRange / kUnit), which
+  /// takes two instructions. That unit also keeps a record's scale in the range of f16.
+  static constexpr float kHalfRange = 1 << kBits;
+  static constexpr float kUnit = kv::trellis_levels(kBits).bend * (1 << 3 * kBits);
 
   uint32_t words[4];
 
@@ -119,11 +121,11 @@ struct TrellisCodes {
 
   /// From 1024 + (index << shift). Without a shift, f16 could not hold what is subtracted.
   __device__ static uint32_t levels(__half2 indices, int shift) {
-    constexpr kv::Levels kLevels = kv::trellis_levels(kBits);
-    const float step = 1.0f / float(1 << shift);
-    const __half2 u =
-        __hfma2(indices, __float2half2_rn(step), __float2half2_rn(-1024 * step - kLevels.centre));
-    return bits_as<uint32_t>(__hmul2(u, __hfma2(u, u, __float2half2_rn(1 / kLevels.bend))));
+    constexpr float kCentre = kv::trellis_levels(kBits).centre / kHalfRange;
+    const float step = 1 / (kHalfRange * float(1 << shift));
+    const __half2 w =
+        __hfma2(indices, __float2half2_rn(step), __float2half2_rn(-1024 * step - kCentre));
+    return bits_as<uint32_t>(__hmul2(w, __hfma2(w, w, __float2half2_rn(kHalfRange / kUnit))));
   }
 };
 
