@@ -70,6 +70,16 @@ class Backend {
   /// Makes the queue and the copies aside wait for each other. The host does not wait.
   virtual void join_copies() {}
 
+  /// Whether drawn tokens can reach the next step on the device, so that it never waits for the
+  /// host. The next two functions need that.
+  virtual bool relays_tokens() const { return false; }
+  /// Queues copies of `count` tokens to `pinned`, and into as many `rows` unless that is null. A
+  /// row gets 0 in place of Sample::kBadLogits.
+  virtual void relay_tokens(const int32_t* /*drawn*/, int /*count*/, int32_t* /*pinned*/,
+                            Row* /*rows*/) {}
+  /// Waits for those copies, and not for what was queued after them.
+  virtual void await_relay() {}
+
   /// Whether the kernels can read such weights. The functions below throw for others.
   virtual bool decodes(const MatrixShape& /*shape*/) const { return true; }
   /// Packing loses nothing, so one copy of the weights serves both precisions.

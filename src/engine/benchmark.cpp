@@ -138,8 +138,9 @@ class Benchmark {
     std::vector<Feed> feeds(sequences_);
     const Stopwatch watch;
     for (size_t next = 0; next < tokens.size();) {
-      for (int slot = 0; slot < sequences_; ++slot) {
-        feeds[slot] = {slot, {&tokens[next++], 1}, true};
+      for (int slot = 0; slot < sequences_; ++slot, ++next) {
+        feeds[slot] = {slot, {&tokens[next], 1}, true};
+        if (next + sequences_ < tokens.size()) feeds[slot].next = tokens[next + sequences_];
       }
       engine_.step(Phase::kDecode, feeds);
     }

@@ -32,6 +32,7 @@ void Decoder::remove(int slot) {
 }
 
 std::span<Feed> Decoder::propose(int most) {
+  const bool goes_on = most > 1;
   most = std::min(most, 1 + engine_.capacity().drafts);
   sources_.clear();
   for (Sequence& sequence : sequences_) {
@@ -47,6 +48,7 @@ std::span<Feed> Decoder::propose(int most) {
     sequence.fed[0] = sequence.lead.token;
     sequence.length = engine_.sequences().length(sequence.lead.slot);
     feeds_.push_back({sequence.lead.slot, std::span(sequence.fed).first(1 + depth_), true, true});
+    if (goes_on) feeds_.back().next = Feed::kDrawn;
   }
   return feeds_;
 }

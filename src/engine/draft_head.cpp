@@ -28,21 +28,27 @@ std::span<const int32_t> DraftHead::draft(std::span<const Lead> leads,
                                           std::span<float> logits) {
   require(can_draft(), "the draft head follows only a decode step");
   drafts_.resize(leads.size() * depth);
+  const auto keep = [&](std::span<const int32_t> tokens, int first_known) {
+    for (size_t i = 0; i < tokens.size(); ++i) {
+      drafts_[i % leads.size() * depth + first_known + i / leads.size()] =
+          tokens[i] == Sample::kBadLogits ? 0 : tokens[i];
+    }
+  };
   for (int known = 0; known < depth; ++known) {
     const StepShape shape =
         known == 0 ? describe_following(leads) : describe_drafting(leads, depth, known);
     // With the noise that the trunk will have, a head that is right about the odds draws alike.
     std::ranges::transform(leads, runner_.inputs(shape).samplers,
                            [&](const Lead& lead) { return samplers[lead.slot].one_ahead(); });
-    const Tensor scores = runner_.run(shape);
-    for (size_t i = 0; const int32_t token : runner_.wait(shape.outputs)) {
-      drafts_[i++ * depth + known] = token == Sample::kBadLogits ? 0 : token;
-    }
+    const Tensor scores =
+        known > 0 && runner_.can_follow() ? runner_.follow(shape, true) : runner_.run(shape);
+    if (known + 1 == depth || !runner_.can_follow()) keep(runner_.wait(shape.outputs), known);
     if (known + 1 == depth && !logits.empty()) {
       runner_.backend().download(logits.data(), scores.data,
                                  std::min(logits.size_bytes(), scores.bytes()));
     }
   }
+  keep(runner_.wait_for_followed(), 0);
   for (const Lead& lead : leads) {
     sequences_.truncate(lead.slot, sequences_.length(lead.slot) - (depth - 1));
   }
@@ -71,7 +77,8 @@ StepShape DraftHead::describe_following(std::span<const Lead> leads) {
   return shape;
 }
 
-/// One row for each lead's latest guess. It joins the sequence for a while, to be given a page.
+/// One row for each lead's latest guess, which the device may yet have to fill in. It joins the
+/// sequence for a while, to be given a page.
 StepShape DraftHead::describe_drafting(std::span<const Lead> leads, int depth, int known) {
   const auto count = static_cast<int>(leads.size());
   const StepShape shape{Phase::kDecode, count, count, count, Pass::kDraft};

@@ -6,6 +6,11 @@
 #include "core/error.h"
 
 namespace godwit {
+namespace {
+
+constexpr StepShape kPlainStep{Phase::kDecode, 1, 1, 1};
+
+}  // namespace
 
 Engine::Engine(Backend& backend, const Model& model, const MemoryPlan& plan, std::string name)
     : model_(model),
@@ -26,6 +31,7 @@ void Engine::set_sampler(int slot, const Sampler& sampler, std::span<const int32
   require_in_vocabulary(prompt);
   require_in_vocabulary(reply);
   samplers_.at(slot) = sampler;
+  ahead_.reset();
   if (!sampler.has_penalties()) return;
   std::vector<uint32_t>& counts = token_counts_[slot];
   counts.assign(config().vocab_size, 0);
@@ -44,11 +50,10 @@ std::span<const int32_t> Engine::step(Phase phase, std::span<const Feed> feeds) 
 std::span<const int32_t> Engine::try_step(Phase phase, std::span<const Feed> feeds,
                                           const std::function<void()>& meanwhile) {
   const StepShape shape = checked_shape(phase, feeds);
-  describe(shape, feeds);
-  if (shape.masked) upload_masks(feeds);
-  runner_.run(shape);
+  start(shape, feeds);
   if (meanwhile) meanwhile();
-  const std::span<const int32_t> drawn = runner_.wait(shape.outputs);
+  const std::span<const int32_t> drawn =
+      can_look_ahead(shape, feeds[0]) ? look_ahead(feeds[0]) : runner_.wait(shape.outputs);
   logprobs_.resize(shape.logprobs ? shape.outputs : 0);
   if (!logprobs_.empty()) {
     runner_.backend().download(logprobs_.data(), runner_.memory().logprobs(),
@@ -142,12 +147,13 @@ std::vector<int32_t> Engine::trace_experts(Phase phase, std::span<const Feed> fe
 
 int Engine::rewind(int slot, int length) {
   if (length >= sequences_.length(slot)) return sequences_.length(slot);
+  ahead_.reset();
   Trail& trail = trails_[slot];
   const int spare = length - trail.first_length;
   if (spare >= 0 && spare < trail.spares) {
     trail.current = capacity_.state_shape().snapshot_slot(slot, spare);
     trail.spares = spare;
-  } else if (runner_.memory().has_recurrent_state()) {
+  } else if (length == 0 || runner_.memory().has_recurrent_state()) {
     length = 0;
     trail = {slot};
   }
@@ -157,6 +163,7 @@ int Engine::rewind(int slot, int length) {
 }
 
 void Engine::settle() {
+  ahead_.reset();
   if (!head_) return;
   head_->catch_up();
   latest_ = {};
@@ -197,10 +204,61 @@ void Engine::require_in_vocabulary(std::span<const int32_t> tokens) const {
   }
 }
 
+/// Queues the step, unless that has been done.
+void Engine::start(const StepShape& shape, std::span<const Feed> feeds) {
+  const std::optional<StepAhead> ahead = ahead_;
+  const Feed& first = feeds.front();
+  const bool is_queued = ahead && shape == kPlainStep && first.slot == ahead->lead.slot &&
+                         first.tokens[0] == ahead->lead.token &&
+                         sequences_.length(first.slot) == ahead->length;
+  describe(shape, feeds);
+  if (is_queued) {
+    trails_[first.slot].current = ahead->state;
+    return;
+  }
+  if (shape.masked) upload_masks(feeds);
+  runner_.run(shape);
+}
+
+/// Only a lone sequence gains: any that ended in a batch would waste a step for all. The next must
+/// need nothing more from the host, such as a count for penalties or a page.
+bool Engine::can_look_ahead(const StepShape& shape, const Feed& feed) const {
+  if (!capacity_.looks_ahead || shape != kPlainStep || !feed.next) return false;
+  const int length = sequences_.length(feed.slot);
+  const auto holder =
+      std::ranges::find(trails_, capacity_.state_shape().spare_slot(), &Trail::current);
+  return !samplers_[feed.slot].has_penalties() && length % kPageTokens != 0 &&
+         length < capacity_.context && (holder == trails_.end() || &*holder == &trails_[feed.slot]);
+}
+
+/// Queues the step after the one under way, and returns the token that this one draws. The delta
+/// rule's state goes to and fro between the sequence's own slot and the spare.
+std::span<const int32_t> Engine::look_ahead(const Feed& feed) {
+  const int slot = feed.slot;
+  const Trail trail = trails_[slot];
+  const bool takes_drawn = feed.next == Feed::kDrawn;
+  StepAhead ahead{{slot, takes_drawn ? 0 : feed.next.value_or(0)},
+                  sequences_.length(slot),
+                  trail.current == slot ? capacity_.state_shape().spare_slot() : slot};
+  const Feed next{slot, {&ahead.lead.token, 1}, true};
+  describe(kPlainStep, {&next, 1});
+  runner_.inputs(kPlainStep).target_slots[0] = ahead.state;
+  sequences_.truncate(slot, ahead.length);
+  trails_[slot] = trail;
+  latest_ = {};
+
+  runner_.follow(kPlainStep, takes_drawn);
+  const std::span<const int32_t> drawn = runner_.wait_for_followed();
+  if (takes_drawn) ahead.lead.token = drawn[0];
+  ahead_ = ahead;
+  return drawn;
+}
+
 StepShape Engine::checked_shape(Phase phase, std::span<const Feed> feeds) const {
   const int drafts = phase == Phase::kDecode ? capacity_.drafts : 0;
   for (const Feed& feed : feeds) {
     require_in_vocabulary(feed.tokens);
+    if (feed.next && feed.next != Feed::kDrawn) require_in_vocabulary({&*feed.next, 1});
     require(feed.outputs() <= 1 + drafts, "{} drafts are outside the plan, which has up to {} here",
             feed.outputs() - 1, drafts);
     const int64_t words = int64_t{feed.outputs()} * Sample::mask_words(config().vocab_size);
@@ -217,6 +275,7 @@ StepShape Engine::checked_shape(Phase phase, std::span<const Feed> feeds) const 
 }
 
 void Engine::describe(const StepShape& shape, std::span<const Feed> feeds) {
+  ahead_.reset();
   if (head_) {
     for (const Feed& feed : feeds) head_->expect(feed.slot, feed.tokens.front());
     settle();
@@ -227,6 +286,7 @@ void Engine::describe(const StepShape& shape, std::span<const Feed> feeds) {
 
   for (int index = 0, output = 0; const Feed& feed : feeds) {
     const Run& run = inputs.runs[index];
+    inputs.target_slots[index] = run.slot;
     inputs.source_slots[index++] = run.position == 0 ? run.slot : trails_[run.slot].current;
     lay_trail(feed, run, shape.phase == Phase::kDecode ? inputs.snapshot_slots : nullptr);
     for (int row = run.rows - feed.outputs(); row < run.rows && output < shape.outputs; ++row) {

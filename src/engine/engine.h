@@ -68,7 +68,8 @@ class Engine {
   std::span<const int32_t> draft(std::span<const Lead> leads, int depth,
                                  std::span<float> logits = {});
 
-  /// Fills `out` with the logits of the latest step's rows from `first_row` on.
+  /// Fills `out` with the logits of the latest step's rows from `first_row` on. A step whose feed
+  /// named its next token may have none.
   void logits(int first_row, std::span<float> out);
 
   /// A step that samples nothing, and returns the experts it chose: [layers, rows, used].
@@ -97,6 +98,17 @@ class Engine {
     int spares = 0;        ///< how many are in use
   };
 
+  /// A plain step that was queued before it was asked for. Nothing on the host records it, and it
+  /// writes over nothing that its sequence needs, so to forget it is to take it back.
+  struct StepAhead {
+    Lead lead;
+    int length = 0;  ///< of the sequence before it
+    int state = 0;   ///< the slot of the pool in which it leaves the delta rule's
+  };
+
+  void start(const StepShape& shape, std::span<const Feed> feeds);
+  bool can_look_ahead(const StepShape& shape, const Feed& feed) const;
+  std::span<const int32_t> look_ahead(const Feed& feed);
   StepShape checked_shape(Phase phase, std::span<const Feed> feeds) const;
   void describe(const StepShape& shape, std::span<const Feed> feeds);
   void lay_trail(const Feed& feed, const Run& run, int32_t* snapshot_slots);
@@ -116,6 +128,7 @@ class Engine {
   std::vector<std::vector<uint32_t>>
       token_counts_;  ///< as on the device, where there are penalties
   std::vector<Trail> trails_;
+  std::optional<StepAhead> ahead_;
   std::vector<int32_t> kept_;
   std::vector<Logprobs> logprobs_;
   std::vector<uint32_t> masks_;

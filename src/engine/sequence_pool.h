@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -14,6 +15,8 @@ int pages_for(int64_t tokens);
 
 /// Tokens to append to the sequence in a slot. It becomes one run of a step.
 struct Feed {
+  static constexpr int32_t kDrawn = -1;
+
   int slot = 0;
   std::span<const int32_t> tokens;
   bool sample = false;  ///< draw the token that follows the last
@@ -21,6 +24,9 @@ struct Feed {
   bool drafted = false;
   std::span<const uint32_t> masks;  ///< for each output, or none: see Sample
   bool logprobs = false;
+  /// The token that the next step is expected to feed it, or kDrawn. The engine may then queue that
+  /// step before this one ends. If another follows instead, only time is lost.
+  std::optional<int32_t> next;
 
   int outputs() const { return drafted ? static_cast<int>(tokens.size()) : (sample ? 1 : 0); }
 };

@@ -38,6 +38,7 @@ StepInputs::StepInputs(const StepShape& shape, Arena block)
       output_rows(block.take<int32_t>(shape.outputs)),
       samplers(block.take<Sampler>(shape.outputs)),
       source_slots(block.take<int32_t>(shape.runs)),
+      target_slots(block.take<int32_t>(shape.runs)),
       snapshot_slots(block.take<int32_t>(shape.phase == Phase::kDecode ? shape.rows : 0)),
       bytes(block.used()) {}
 
@@ -96,7 +97,10 @@ StepProgram StepMemory::record(const StepShape& shape, Arena scratch) const {
   const RowTable table = row_table(shape, inputs, page_table_, capacity_.context);
 
   DeltaSlots delta_slots;
-  if (capacity_.drafts > 0) delta_slots.sources = inputs.source_slots;
+  if (capacity_.drafts > 0 || capacity_.looks_ahead) delta_slots.sources = inputs.source_slots;
+  if (capacity_.looks_ahead && shape.phase == Phase::kDecode) {
+    delta_slots.targets = inputs.target_slots;
+  }
   if (capacity_.drafts > 0 && shape.phase == Phase::kDecode && shape.rows > shape.runs) {
     delta_slots.snapshots = inputs.snapshot_slots;
   }

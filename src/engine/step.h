@@ -43,6 +43,7 @@ struct StepInputs {
   int32_t* output_rows;
   Sampler* samplers;
   int32_t* source_slots;  ///< see GatedDelta
+  int32_t* target_slots;
   int32_t* snapshot_slots;
   size_t bytes;
 };
@@ -62,13 +63,16 @@ struct Capacity {
   int drafts = 0;              ///< the most that a sequence verifies in a step
   bool adapts_drafts = false;  ///< draft fewer, or none, when that is faster
   bool draft_head = false;
+  bool looks_ahead = false;  ///< see Feed::next; only without drafts
   KvOptions kv;
   int offloaded_layers = 0;   ///< see LoadOptions
   bool maps_experts = false;  ///< see LoadOptions
   int cached_experts = 0;     ///< on the device, for each of those layers on average
 
   bool has_expert_cache() const { return cached_experts > 0 || maps_experts; }
-  StateShape state_shape() const { return {slots, pages, numerics.cache, drafts, draft_head, kv}; }
+  StateShape state_shape() const {
+    return {slots, pages, numerics.cache, drafts, draft_head, kv, looks_ahead};
+  }
   StepShape largest_step(Phase phase) const;
   /// The largest step of every phase and pass.
   std::vector<StepShape> largest_steps() const;

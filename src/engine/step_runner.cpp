@@ -1,6 +1,7 @@
 #include "engine/step_runner.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/error.h"
 #include "engine/calibration.h"
@@ -35,6 +36,10 @@ StepRunner::StepRunner(Backend& backend, const Model& model, const MemoryPlan& p
   if (plan.capacity.has_expert_cache()) {
     offload_ = std::make_unique<Offload>(backend, model, plan.capacity, memory_.routed());
   }
+  if (backend.relays_tokens() && !offload_) {  // a cache of experts learns from every step
+    relayed_ = backend.allocate_pinned(sizeof(int32_t) *
+                                       plan.capacity.largest_step(Phase::kDecode).outputs);
+  }
   for (size_t layer = 0; layer < codec_tables.size(); ++layer) {
     const std::span<const float> tables = codec_tables[layer];
     if (tables.empty()) continue;
@@ -53,10 +58,16 @@ void StepRunner::upload_inputs(const StepShape& shape) {
   backend_.upload(memory_.inputs(), host_inputs_.data(), inputs(shape).bytes);
 }
 
-Tensor StepRunner::run(const StepShape& shape) {
+StepRunner::CompiledStep& StepRunner::ready(const StepShape& shape) {
   CompiledStep& step = compiled(shape);
   if (++step.runs <= 2) ++cold_runs_;
   upload_inputs(shape);
+  return step;
+}
+
+Tensor StepRunner::run(const StepShape& shape) {
+  relayed_count_ = 0;  // which a failure may have left
+  const CompiledStep& step = ready(shape);
   if (offload_) offload_->prepare(shape);
   step.executable->run();
   return step.logits;
@@ -69,6 +80,22 @@ std::span<const int32_t> StepRunner::wait(int tokens) {
   backend_.download(fetched_.data(), memory_.sampled(), fetched_.size() * sizeof(int32_t));
   if (routed > 0) offload_->learn(std::span(fetched_).last(routed));
   return std::span(fetched_).first(tokens);
+}
+
+Tensor StepRunner::follow(const StepShape& shape, bool takes_drawn) {
+  const CompiledStep& step = ready(shape);
+  backend_.relay_tokens(memory_.sampled(), shape.rows,
+                        reinterpret_cast<int32_t*>(relayed_.get()) + relayed_count_,
+                        takes_drawn ? StepInputs(shape, Arena(memory_.inputs())).rows : nullptr);
+  relayed_count_ += shape.rows;
+  step.executable->run();
+  return step.logits;
+}
+
+std::span<const int32_t> StepRunner::wait_for_followed() {
+  const auto count = static_cast<size_t>(std::exchange(relayed_count_, 0));
+  if (count > 0) backend_.await_relay();
+  return {reinterpret_cast<const int32_t*>(relayed_.get()), count};
 }
 
 Program StepRunner::record(const StepShape& shape) const { return record_step(shape).program; }

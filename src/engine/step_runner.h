@@ -36,6 +36,14 @@ class StepRunner {
   /// Waits for all that is queued. Returns the first tokens drawn, valid until the next wait.
   std::span<const int32_t> wait(int tokens = 0);
 
+  /// Whether a step can be queued before the host has the tokens of the one before.
+  bool can_follow() const { return relayed_ != nullptr; }
+  /// As run(), after a step that drew a token for each of this one's rows. Those replace the rows'
+  /// own if `takes_drawn`.
+  Tensor follow(const StepShape& shape, bool takes_drawn);
+  /// Waits for the steps that have been followed since the last call, and returns their tokens.
+  std::span<const int32_t> wait_for_followed();
+
   /// For running a step in parts, or changed.
   Program record(const StepShape& shape) const;
   std::unique_ptr<Executable> compile(std::span<const Op> ops) const;
@@ -53,6 +61,7 @@ class StepRunner {
 
   StepProgram record_step(const StepShape& shape) const;
   CompiledStep& compiled(const StepShape& shape);
+  CompiledStep& ready(const StepShape& shape);
 
   Backend& backend_;
   Pieces lasting_;
@@ -63,6 +72,8 @@ class StepRunner {
   int64_t cold_runs_ = 0;
   std::vector<std::byte> host_inputs_;
   std::vector<int32_t> fetched_;  ///< sampled tokens, then routed experts
+  Buffer relayed_;
+  int relayed_count_ = 0;
 };
 
 }  // namespace godwit

@@ -181,7 +181,8 @@ void Forward::block(const GatedDeltaWeights& weights, const LayerState& state) {
                           .state = state.delta,
                           .out = recalled,
                           .snapshot_slots = delta_slots_.snapshots,
-                          .source_slots = delta_slots_.sources});
+                          .source_slots = delta_slots_.sources,
+                          .target_slots = delta_slots_.targets});
   program_.add(GatedNorm{.x = recalled,
                          .gate = gate,
                          .gain = weights.gain,

@@ -11,6 +11,7 @@ namespace godwit {
 struct DeltaSlots {
   const int32_t* snapshots = nullptr;
   const int32_t* sources = nullptr;
+  const int32_t* targets = nullptr;
 };
 
 /// The forward pass of every supported architecture, recorded into a program. A step is embed(),

@@ -75,7 +75,7 @@ LayerState place_layer_state(const ModelConfig& config, int layer, const StateSh
   if (!has_attention(config, layer)) {
     const GatedDeltaConfig& delta = config.gated_delta.value();
     state.conv = history(delta.conv_taps - 1, delta.qkv_width());
-    state.delta = memory.take<float>(delta_elements(delta) * shape.slots * (1 + shape.drafts));
+    state.delta = memory.take<float>(delta_elements(delta) * shape.delta_slots());
     return state;
   }
   const AttentionConfig& attention = config.attention;

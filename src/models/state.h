@@ -34,9 +34,12 @@ struct StateShape {
   int drafts = 0;  ///< how many tokens a sequence can take back
   bool draft_head = false;
   KvOptions kv;
+  bool has_spare = false;  ///< one more delta rule's state, for any sequence
 
   /// Where the delta rule's pool keeps a snapshot, of which each sequence has `drafts`.
   int snapshot_slot(int slot, int index) const { return slots + slot * drafts + index; }
+  int spare_slot() const { return slots * (1 + drafts); }
+  int delta_slots() const { return spare_slot() + (has_spare ? 1 : 0); }
 };
 
 /// The draft head is the layer after the last.

@@ -60,6 +60,12 @@ struct GatedDelta {
   const int32_t* snapshot_slots = nullptr;
   /// [runs], optional: the slot that S starts from, if not the run's own.
   const int32_t* source_slots = nullptr;
+  /// [runs], optional and only when decoding: the slot that S ends in, if not the run's own.
+  const int32_t* target_slots = nullptr;
+
+  GODWIT_HOST_DEVICE int target_slot(int run) const {
+    return target_slots ? target_slots[run] : table.runs[run].slot;
+  }
 };
 
 /// Per head: out = rms(x) * gain * sigmoid(gate), or silu(gate).

@@ -50,7 +50,7 @@ inline ModelConfig hybrid_config() {
 class WatchedBackend : public Backend {
  public:
   struct Counts {
-    size_t allocated = 0, uploads = 0, downloaded = 0, compiles = 0;
+    size_t allocated = 0, uploads = 0, downloaded = 0, compiles = 0, runs = 0, relayed = 0;
   };
 
   explicit WatchedBackend(DeviceKind device)
@@ -58,6 +58,7 @@ class WatchedBackend : public Backend {
 
   Counts counts;
   bool can_pin = true;
+  std::optional<bool> relays;  ///< tokens; through the host, if the real one cannot
   size_t allocation_cap = SIZE_MAX;
   std::optional<size_t> posing_as_gpu_with;      ///< free bytes
   std::function<void(std::vector<Op>&)> tamper;  ///< sees each program before it is compiled
@@ -94,6 +95,18 @@ class WatchedBackend : public Backend {
   void copy_aside(std::span<const Transfer> transfers) override { real_->copy_aside(transfers); }
   void join_copies() override { real_->join_copies(); }
 
+  bool relays_tokens() const override { return relays.value_or(real_->relays_tokens()); }
+  void relay_tokens(const int32_t* drawn, int count, int32_t* pinned, Row* rows) override {
+    counts.relayed += count;
+    if (real_->relays_tokens()) return real_->relay_tokens(drawn, count, pinned, rows);
+    real_->download(pinned, drawn, count * sizeof(int32_t));
+    for (int i = 0; rows && i < count; ++i) {
+      const int32_t token = std::max(pinned[i], 0);
+      real_->upload(&rows[i].token, &token, sizeof(token));
+    }
+  }
+  void await_relay() override { real_->await_relay(); }
+
   size_t packed_bytes(const MatrixShape& of) const override { return real_->packed_bytes(of); }
   void pack(const StoredMatrix& matrix, void* to) override { real_->pack(matrix, to); }
   void pack_random(const MatrixShape& shape, RandomWeights random, void* to) override {
@@ -110,10 +123,23 @@ class WatchedBackend : public Backend {
     ++counts.compiles;
     std::vector<Op> copy(ops.begin(), ops.end());
     if (tamper) tamper(copy);
-    return real_->compile(copy, workspace);
+    return std::make_unique<Counted>(real_->compile(copy, workspace), counts.runs);
   }
 
  private:
+  class Counted final : public Executable {
+   public:
+    Counted(std::unique_ptr<Executable> real, size_t& runs) : real_(std::move(real)), runs_(runs) {}
+    void run() override {
+      ++runs_;
+      real_->run();
+    }
+
+   private:
+    std::unique_ptr<Executable> real_;
+    size_t& runs_;
+  };
+
   std::unique_ptr<Backend> real_;
 };
 

@@ -113,6 +113,14 @@ class CudaBackend final : public Backend {
   void copy_aside(std::span<const Transfer> transfers) override { aside_.copy(transfers); }
   void join_copies() override { aside_.join(queue_.stream); }
 
+  bool relays_tokens() const override { return true; }
+  void relay_tokens(const int32_t* drawn, int count, int32_t* pinned, Row* rows) override {
+    Launcher launcher(queue_, nullptr, nullptr);
+    relay(drawn, count, pinned, rows, launcher);
+    check(cudaEventRecord(relayed_.get(), queue_.stream), "relaying tokens");
+  }
+  void await_relay() override { check(cudaEventSynchronize(relayed_.get()), "running kernels"); }
+
   size_t packed_bytes(const MatrixShape& shape) const override { return cuda::packed_bytes(shape); }
 
   void pack(const StoredMatrix& matrix, void* to) override {
@@ -155,6 +163,7 @@ class CudaBackend final : public Backend {
   std::string name_;
   Queue queue_;
   SideQueue aside_;
+  Event relayed_ = make_event();
   std::unique_ptr<WeightStage> stage_;
   Buffer transfers_;
 };

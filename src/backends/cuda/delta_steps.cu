@@ -292,6 +292,7 @@ __global__ void __maxnreg__(kForm != Form::kPlain && kTokens > 1 ? 128 : 96)
   constexpr bool kFused = kForm == Form::kFused;
   let_next_kernel_start();
   const Run run = op.table.runs[blockIdx.y];
+  const int target = op.target_slot(blockIdx.y);
   const Place place;
   const Channels channels(op.heads, place);
   const Gathering<kTokens> gathering{place};
@@ -367,7 +368,7 @@ __global__ void __maxnreg__(kForm != Form::kPlain && kTokens > 1 ? 128 : 96)
     }
     const int done = (index + 1) * kTokens;
     const bool is_last = kTokens == 1 || done >= run.rows;
-    if (is_last) state.store(run.slot);
+    if (is_last) state.store(target);
     if (!is_last || (kFused && !gathering.clustered)) __syncthreads();
 
     if (has_token && place.col < op.heads.value_dim) {

@@ -36,7 +36,19 @@ __global__ void __launch_bounds__(kThreads) copy_each(const Transfer* transfers)
   }
 }
 
+__global__ void copy_tokens(const int32_t* drawn, int count, int32_t* pinned, Row* rows) {
+  await_inputs();
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    pinned[i] = drawn[i];
+    if (rows) rows[i].token = max(drawn[i], 0);
+  }
+}
+
 }  // namespace
+
+void relay(const int32_t* drawn, int count, int32_t* pinned, Row* rows, Launcher& launcher) {
+  launcher.launch(copy_tokens, {blocks(1), kWarp}, drawn, count, pinned, rows);
+}
 
 void transfer(std::span<const Transfer> transfers, Launcher& launcher) {
   launcher.launch(copy_each, {blocks(std::ssize(transfers)), kThreads}, transfers.data());

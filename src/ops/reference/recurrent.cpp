@@ -49,12 +49,12 @@ void run(const GatedDelta& op) {
           std::exp(op.decay_rate[head] * softplus(op.a.load(r, head) + op.a_bias[head]));
       const double beta = sigmoid(op.b.load(r, head));
 
-      float* state = op.state + heads.state_offset(row.slot, head);
+      float* state = op.state + heads.state_offset(op.target_slot(row.run), head);
       if (row.position == 0) {
         std::fill_n(state, size, 0.0f);
-      } else if (op.source_slots && r == op.table.runs[row.run].first_row) {
-        std::memmove(state, op.state + heads.state_offset(op.source_slots[row.run], head),
-                     size * sizeof(float));
+      } else if (r == op.table.runs[row.run].first_row) {
+        const int source = op.source_slots ? op.source_slots[row.run] : row.slot;
+        std::memmove(state, op.state + heads.state_offset(source, head), size * sizeof(float));
       }
       Vector error = read(op.qkv, r, heads.value_column(head), heads.value_dim);
       add_scaled(error, -decay, transposed_product(state, k, cols));

@@ -132,8 +132,9 @@ void run_head(const GatedDelta& op, int run_index, int head, float* strips) {
       }
     }
   }
+  const int target = op.target_slot(run_index);
   for (int i = 0; i < key_dim; ++i) {
-    for (int col = 0; col < value_dim; col += kStripCols) store_piece(run.slot, i, col);
+    for (int col = 0; col < value_dim; col += kStripCols) store_piece(target, i, col);
   }
 }
 
