@@ -40,7 +40,8 @@ def godwit(options: argparse.Namespace, command: str, text: str, *words: object)
 def compare_ours(options: argparse.Namespace, ids: list[int]) -> Iterator[Result]:
     for window in WINDOWS:
         words = ["--ids", "-", "--ctx", CONTEXT, "--kv-window", window, "--json"]
-        report = godwit(options, "eval", json.dumps(ids), *words, "--kv-compare", ",".join(TYPES))
+        words += ["--quantize", "q8_0"] if options.q8_0 else []
+        report = godwit(options, "eval", json.dumps(ids), *words, "--kv-compare", options.types)
         for kind, row in json.loads(report)["kv"].items():
             yield row | {"type": kind, "window": window}
 
@@ -90,7 +91,9 @@ def measure(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch) / "model.gguf"
         if options.peer:
-            importlib.import_module("gguf_export").export(options.model, file)
+            export = importlib.import_module("gguf_export")
+            encode = export.as_type(export.gguf.GGMLQuantizationType.Q8_0) if options.q8_0 else None
+            export.export(options.model, file, encode)
         for path in options.texts:
             ids = json.loads(godwit(options, "tokenize", path.read_text()))[: options.tokens]
             rows = [compare_peer(options, file, ids)] if options.peer else []
@@ -153,6 +156,8 @@ def main() -> None:
     parsers[measure].add_argument("model", type=Path)
     parsers[measure].add_argument("texts", type=Path, nargs="+")
     parsers[measure].add_argument("--tokens", type=int, default=8192, help="from each text")
+    parsers[measure].add_argument("--types", default=",".join(TYPES))
+    parsers[measure].add_argument("--q8_0", action="store_true", help="quantise the weights")
     parsers[measure].add_argument("--peer", action="store_true", help="run llama.cpp too")
     parsers[recall].add_argument("model", type=Path)
     parsers[plot].add_argument("results", type=Path)
