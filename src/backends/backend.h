@@ -80,8 +80,6 @@ class Backend {
   /// Waits for those copies, and not for what was queued after them.
   virtual void await_relay() {}
 
-  /// Whether the kernels can read such weights. The functions below throw for others.
-  virtual bool decodes(const MatrixShape& /*shape*/) const { return true; }
   /// Packing loses nothing, so one copy of the weights serves both precisions.
   virtual size_t packed_bytes(const MatrixShape& shape) const = 0;
   virtual void pack(const StoredMatrix& matrix, void* to) = 0;

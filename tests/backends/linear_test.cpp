@@ -124,7 +124,7 @@ TEST_P(Ops, LinearInEachFormat) {
 }
 
 TEST_P(Ops, EmbedAndLinearInAllFormats) {
-  for (const WeightType type : all_formats()) {
+  for (const WeightType type : kWeightTypes) {
     check_rows(named(type, 512) + ", embed", {}, embed(type, 512, 1));
     // Embed has checked the decoder, which a GPU's products share but for these two: a float of
     // one byte, and codes that have both a minimum and short groups.
@@ -134,7 +134,7 @@ TEST_P(Ops, EmbedAndLinearInAllFormats) {
 }
 
 TEST_P(Ops, RowsThatEndInsideABlock) {
-  for (const WeightType type : all_formats()) {
+  for (const WeightType type : kWeightTypes) {
     if (block_weights(type) <= 32) continue;
     if (is_emulated() && type != kQ4_K && type != kQ2_K) continue;
     check_rows(named(type, 288), {9, 3}, linear(288, {{type, 37}}));
@@ -262,7 +262,7 @@ TEST_P(Ops, PackRandomPacksTheHostsRandomMatrix) {
 
 TEST_P(Ops, PackRandomAgreesWithPackInAllFormats) {
   ThreadPool pool(1);
-  for (const WeightType type : all_formats()) {
+  for (const WeightType type : kWeightTypes) {
     const MatrixShape shape{type, 16, 256};
     const RandomWeights random{.seed = 3, .deviation = 0.02f};
     const Buffer packed = backend_->allocate(backend_->packed_bytes(shape));
@@ -277,15 +277,11 @@ TEST_P(Ops, PackRandomAgreesWithPackInAllFormats) {
   }
 }
 
-TEST_P(Ops, WeightsKeepTheirSizeOrAreRefusedByName) {
+TEST_P(Ops, WeightsKeepAboutTheirSize) {
   for (const WeightType type : kWeightTypes) {
     const MatrixShape shape{type, 16, 256};
-    if (backend_->decodes(shape)) {
-      EXPECT_GE(backend_->packed_bytes(shape), shape.bytes());
-      EXPECT_LE(backend_->packed_bytes(shape), shape.bytes() * 5 / 4) << type_name(type);
-    } else {
-      EXPECT_ERROR(backend_->packed_bytes(shape), std::string(type_name(type)));
-    }
+    EXPECT_GE(backend_->packed_bytes(shape), shape.bytes()) << type_name(type);
+    EXPECT_LE(backend_->packed_bytes(shape), shape.bytes() * 5 / 4) << type_name(type);
   }
 }
 

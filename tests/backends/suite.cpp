@@ -163,15 +163,9 @@ void Ops::SetUp() {
   backend_ = GetParam().target.open(3);
 }
 
-std::vector<WeightType> Ops::all_formats() const {
-  std::vector<WeightType> types(kWeightTypes.begin(), kWeightTypes.end());
-  std::erase_if(types, [&](WeightType type) { return !backend_->decodes({type, 16, 256}); });
-  return types;
-}
-
 std::vector<WeightType> Ops::formats() const {
   if (is_emulated()) return {kBF16, kQ8_0, kQ4_K, kIQ4_NL};
-  std::vector<WeightType> types = all_formats();
+  std::vector<WeightType> types(kWeightTypes.begin(), kWeightTypes.end());
   if (!backend_->is_host()) return types;
   std::erase_if(types,
                 [](WeightType type) { return type > kIQ4_NL && type != kQ5_1 && type != kFP8; });

@@ -38,9 +38,7 @@ class Ops : public testing::TestWithParam<Setting> {
   /// Whether the back end is a GPU that runs in software.
   bool is_emulated() const { return backend_->name().find("llvmpipe") != std::string::npos; }
 
-  /// The weight types that the back end reads.
-  std::vector<WeightType> all_formats() const;
-  /// All of them on a GPU. The CPU gets those with loops of their own, and one each of the others'
+  /// Every type on a GPU. The CPU gets those with loops of their own, and one each of the others'
   /// integer and float kinds. An emulated GPU, which is slow to compile a kernel for each, gets one
   /// of each kind of decoder.
   std::vector<WeightType> formats() const;

@@ -7,9 +7,6 @@
 
 namespace godwit::vulkan {
 
-/// Whether the shaders read such weights.
-constexpr bool has_decoder(const MatrixShape& shape) { return shape.type <= WeightType::kNVFP4; }
-
 /// Whether packing rearranges the format. The others lie on the device as files store them.
 constexpr bool is_regrouped(WeightType type) {
   return type == WeightType::kQ8_0 || type == WeightType::kQ4_0 || type == WeightType::kIQ4_NL;

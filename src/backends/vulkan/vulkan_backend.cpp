@@ -47,10 +47,7 @@ class VulkanBackend final : public Backend {
   }
   void copy_all(std::span<const Transfer> transfers) override { queue_->copy_all(transfers); }
 
-  bool decodes(const MatrixShape& shape) const override { return has_decoder(shape); }
-
   size_t packed_bytes(const MatrixShape& shape) const override {
-    require(has_decoder(shape), "Vulkan cannot read {} weights", type_name(shape.type));
     return round_up(static_cast<size_t>(vulkan::packed_bytes(shape)), kVectorBytes) + kVectorBytes;
   }
 
