@@ -47,6 +47,8 @@ class Backend {
   virtual bool is_host() const = 0;
   /// How much more can be allocated now.
   virtual size_t free_bytes() const = 0;
+  /// What opening it took from the device, such as the driver's context, as far as that is known.
+  virtual size_t overhead_bytes() const { return 0; }
   /// The most that one call may allocate, pinned or not.
   virtual size_t largest_allocation() const { return SIZE_MAX; }
   virtual Numerics numerics(Precision precision) const = 0;

@@ -155,7 +155,7 @@ void bench(const BenchOptions& options) {
   require(!options.check || !plan.capacity.maps_experts,
           "--check needs enough host memory to pin the experts");
 
-  const size_t free_at_start = backend.free_bytes();
+  const size_t free_at_start = backend.free_bytes() + backend.overhead_bytes();
   const Stopwatch loading;
   const Model model = planned.load(plan);
   const double load_seconds = loading.seconds();

@@ -61,7 +61,7 @@ std::vector<MemoryPlan> plan_comparison(const PlannedModel& planned, PlanOptions
   }
   size_t total = plans.front().weights + plans.front().reserve;
   for (const MemoryPlan& plan : plans) total += plan.total() - plan.weights - plan.reserve;
-  require(total <= plans.front().available,
+  require(total <= plans.front().available + plans.front().leeway,
           "--kv-compare runs the caches side by side, which needs {} of {}; lower --ctx or --chunk",
           format_bytes(total), format_bytes(plans.front().available));
   return plans;

@@ -316,7 +316,7 @@ std::vector<CheckedStep> check_layers(Backend& backend, const Model& model, cons
 
   Pieces counter(backend.largest_allocation());
   lay_out(backend, model, steps, context, counter);
-  const size_t room = plan.available - plan.weights - plan.reserve;
+  const size_t room = plan.available + plan.leeway - plan.weights - plan.reserve;
   require(counter.used() <= room,
           "--check needs {} besides the weights, and there is {}; a --ctx below {} checks fewer "
           "rows",

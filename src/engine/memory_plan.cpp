@@ -47,6 +47,36 @@ MemoryPlan plan_offload(const Planner& planner, size_t free_host_bytes) {
   }
 }
 
+MemoryPlan best_plan(const Model& model, const Backend& backend, const PlanOptions& options) {
+  const Planner resident = with_best_drafts(model, backend, options, ExpertHome::kDevice);
+  const bool can_offload = !backend.is_host() && !model.experts.empty();
+  if (!can_offload || resident.fits_comfortably()) return resident.plan();
+  const Planner offloaded = with_best_drafts(model, backend, options, ExpertHome::kPinned);
+  if (!offloaded.fits_comfortably() && resident.fits_at_all()) return resident.plan();
+  if (!offloaded.fits_at_all() && can_map_experts(model, options)) {
+    const Planner mapped = with_best_drafts(model, backend, options, ExpertHome::kMapped);
+    if (mapped.fits_at_all()) return mapped.plan();
+  }
+  const MemoryPlan plan = plan_offload(offloaded, options.free_host_bytes);
+  // A smaller chunk may have made room for every expert.
+  if (plan.capacity.cached_experts == model.config.moe.value().experts) return resident.plan();
+  if (options.drafts || plan.offloaded == 0) return plan;
+  // Drafts that were not asked for are no reason to offload.
+  const Planner undrafted(model, backend, options, 0);
+  return undrafted.fits_comfortably() ? undrafted.plan() : plan;
+}
+
+std::optional<MemoryPlan> plan_with_leeway(const Model& model, const Backend& backend,
+                                           PlanOptions options) {
+  if (backend.is_host()) return std::nullopt;
+  options.takes_leeway = true;
+  try {
+    return best_plan(model, backend, options);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
 }  // namespace
 
 std::vector<MemoryPlan::Part> MemoryPlan::parts() const {
@@ -81,22 +111,13 @@ MemoryPlan plan_memory(const Model& model, const Backend& backend, const PlanOpt
             "--draft must be from 0 to {}, not {}", kMaxDrafts, *options.drafts);
   }
 
-  const Planner resident = with_best_drafts(model, backend, options, ExpertHome::kDevice);
-  const bool can_offload = !backend.is_host() && !model.experts.empty();
-  if (!can_offload || resident.fits_comfortably()) return resident.plan();
-  const Planner offloaded = with_best_drafts(model, backend, options, ExpertHome::kPinned);
-  if (!offloaded.fits_comfortably() && resident.fits_at_all()) return resident.plan();
-  if (!offloaded.fits_at_all() && can_map_experts(model, options)) {
-    const Planner mapped = with_best_drafts(model, backend, options, ExpertHome::kMapped);
-    if (mapped.fits_at_all()) return mapped.plan();
+  try {
+    return best_plan(model, backend, options);
+  } catch (const Error&) {
+    const std::optional<MemoryPlan> larger = plan_with_leeway(model, backend, options);
+    if (!larger) throw;
+    return *larger;
   }
-  const MemoryPlan plan = plan_offload(offloaded, options.free_host_bytes);
-  // A smaller chunk may have made room for every expert.
-  if (plan.capacity.cached_experts == model.config.moe.value().experts) return resident.plan();
-  if (options.drafts || plan.offloaded == 0) return plan;
-  // Drafts that were not asked for are no reason to offload.
-  const Planner undrafted(model, backend, options, 0);
-  return undrafted.fits_comfortably() ? undrafted.plan() : plan;
 }
 
 void measure_memory(MemoryPlan& plan, const Model& model, const Backend& backend) {

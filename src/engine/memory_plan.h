@@ -31,7 +31,8 @@ struct PlanOptions {
   int needed_context = 1;            ///< the default context does not shrink below this
   int useful_context = kMaxContext;  ///< nor is it longer than this
 
-  std::optional<size_t> memory_limit;  ///< on the device
+  std::optional<size_t> memory_limit;  ///< on the device, with what the driver takes
+  bool takes_leeway = false;           ///< see MemoryPlan
   NgramPlacement ngram_table = NgramPlacement::kAuto;
   size_t free_host_bytes = 0;
   bool has_files = false;  ///< in which experts can stay if the host cannot pin them
@@ -58,6 +59,8 @@ struct MemoryPlan {
   size_t offloaded = 0;            ///< experts that are pinned or mapped, nor part of total()
   size_t offloaded_embedding = 0;  ///< pinned too
   size_t available = 0;            ///< on the device
+  /// The reserve is for the worst case. Sooner than refuse, a plan passes `available` by this much.
+  size_t leeway = 0;
   size_t largest_piece = 0;  ///< of cache, state, scratch and workspace, as they are allocated
 
   /// Those that make up total().
@@ -66,7 +69,7 @@ struct MemoryPlan {
 };
 
 /// `model` may be an outline. Throws, with the numbers and the options that would help, if what
-/// was asked for cannot fit.
+/// was asked for cannot fit. See MemoryPlan::leeway.
 MemoryPlan plan_memory(const Model& model, const Backend& backend, const PlanOptions& options);
 
 /// Fills in what a plan's capacity takes: its caches, state, scratch and workspace.

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "engine/offload/expert_cache.h"
+#include "engine/step_runner.h"
 
 namespace godwit {
 namespace {
@@ -15,8 +16,13 @@ constexpr int kDeviceChunk = 8192;
 constexpr int kOffloadChunk = 16384;
 constexpr int kShortestDefaultContext = 1024;
 constexpr int kComfortableContext = 32768;
-/// Kernel images and graphs, and the back end's staging buffer.
-constexpr size_t kDeviceReserve = size_t{512 + 64} << 20;
+/// What a driver takes as it goes: kernel images, and for each layer of each compiled step.
+constexpr size_t kImageBytes = size_t{48} << 20;
+constexpr size_t kCompiledLayerBytes = size_t{144} << 10;
+/// The device's page tables have 8 bytes for every 4 KiB that is pinned.
+constexpr size_t kPinnedPerTableByte = 512;
+/// For drivers that take more than they tell.
+constexpr size_t kLeastReserve = size_t{576} << 20;
 
 /// What else takes memory, a cache of experts lacks. So by default a step and the pages each take
 /// no more than one part in so many of what the weights leave.
@@ -55,12 +61,36 @@ Planner::Planner(const Model& model, const Backend& backend, const PlanOptions& 
                     .looks_ahead = options.drafts == 0 && !offloads() && backend.relays_tokens(),
                     .kv = options.kv};
   base_.weights = model.sizes.device_bytes - (drafts > 0 ? 0 : model.sizes.draft_head_bytes);
-  base_.reserve = backend.is_host() ? 0 : kDeviceReserve;
   base_.ngram_table = model.sizes.ngram_table_bytes;
   if (offloads()) offload_experts();
   base_.pin_ngram_table = pins_ngram_table();
   if (backend.is_host() && base_.pin_ngram_table) free_ -= std::min(free_, base_.ngram_table);
   base_.available = std::min(free_, options.memory_limit.value_or(free_));
+  if (!backend.is_host()) reserve_for_driver();
+}
+
+void Planner::reserve_for_driver() {
+  const size_t steps = StepRunner::kMaxCompiledSteps * model_.layers.size() * kCompiledLayerBytes;
+  const size_t page_tables = pinned_bytes() / kPinnedPerTableByte;
+  const size_t overhead = backend_.overhead_bytes();
+  base_.reserve = std::max(kLeastReserve, overhead + kImageBytes + steps + page_tables);
+
+  // The overhead is not free any more, so the card need not find it again. But the least reserve
+  // stays free, for the card's other users too.
+  const size_t extra = base_.reserve - kLeastReserve;
+  const size_t at_most = base_.available + extra;
+  free_ += std::min(overhead, extra);
+  base_.available = std::min(free_, options_.memory_limit.value_or(free_));
+  base_.leeway = at_most - base_.available;
+}
+
+size_t Planner::budget() const {
+  return base_.available + (options_.takes_leeway ? base_.leeway : 0);
+}
+
+size_t Planner::pinned_bytes() const {
+  return (home_ == ExpertHome::kPinned ? base_.offloaded : 0) +
+         (base_.pin_ngram_table ? base_.ngram_table : 0);
 }
 
 /// A decode step reads far more from experts than from the n-gram table, so they are pinned first.
@@ -96,7 +126,7 @@ bool Planner::pins_ngram_table() const {
 }
 
 size_t Planner::room() const {
-  return base_.available - std::min(base_.available, base_.weights + base_.reserve);
+  return budget() - std::min(budget(), base_.weights + base_.reserve);
 }
 
 ByteRanges Planner::one_page() const {
@@ -169,7 +199,7 @@ bool Planner::can_allocate(const MemoryPlan& plan) const {
 }
 
 bool Planner::fits(const MemoryPlan& plan) const {
-  return plan.total() <= plan.available && can_allocate(plan);
+  return plan.total() <= budget() && can_allocate(plan);
 }
 
 bool Planner::fits_comfortably() const {
@@ -202,7 +232,7 @@ MemoryPlan Planner::shrink_to_fit() const {
 /// prefix cache fills it in time, so on the host it leaves half of the room to other programs.
 MemoryPlan Planner::with_more_pages(const MemoryPlan& plan) const {
   if (options_.cache_tokens || options_.slots == 1) return plan;
-  size_t spare = (plan.available - plan.total()) / (backend_.is_host() ? 2 : 1);
+  size_t spare = (budget() - plan.total()) / (backend_.is_host() ? 2 : 1);
   if (offloads()) spare = std::min(spare, std::max(room() / kPagesShare, plan.cache) - plan.cache);
   const size_t pages = plan.capacity.pages;
   const size_t page_bytes = std::max<size_t>(ceil_div(plan.cache, pages), 1);
@@ -215,16 +245,15 @@ MemoryPlan Planner::with_more_pages(const MemoryPlan& plan) const {
 }
 
 bool Planner::can_offload_embedding(size_t bytes) const {
-  const size_t pinned = base_.offloaded + (base_.pin_ngram_table ? base_.ngram_table : 0);
   return home_ == ExpertHome::kPinned && !model_.config.tied_embeddings &&
-         pinned + bytes <= pinnable(options_.free_host_bytes);
+         pinned_bytes() + bytes <= pinnable(options_.free_host_bytes);
 }
 
 MemoryPlan Planner::with_expert_cache(MemoryPlan plan) const {
   Capacity& capacity = plan.capacity;
   if (capacity.offloaded_layers == 0) return plan;
   const auto cache_at_most = [&](int experts) {
-    const size_t spare = plan.available - plan.total() + plan.expert_cache;
+    const size_t spare = budget() - plan.total() + plan.expert_cache;
     capacity.cached_experts = experts;
     while (ExpertCache::bytes(model_, capacity) > spare) --capacity.cached_experts;
   };

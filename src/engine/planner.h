@@ -37,6 +37,9 @@ class Planner {
   bool offloads() const { return home_ != ExpertHome::kDevice; }
   void offload_experts();
   bool pins_ngram_table() const;
+  void reserve_for_driver();
+  size_t pinned_bytes() const;
+  size_t budget() const;
   /// What the weights leave of the device.
   size_t room() const;
   ByteRanges one_page() const;

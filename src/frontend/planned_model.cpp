@@ -78,6 +78,11 @@ MemoryPlan PlannedModel::plan(PlanOptions options) const {
           "{}: with its random n-gram table the model needs {} of host memory, and {} is free",
           path_.string(), format_bytes(host_bytes), format_bytes(options.free_host_bytes));
 
+  if (plan.total() > plan.available) {
+    reporter_.warn(fmt::format("with {} for the driver, this may take {}, and only {} is available",
+                               format_bytes(plan.reserve), format_bytes(plan.total()),
+                               format_bytes(plan.available)));
+  }
   if (plan.capacity.maps_experts) {
     reporter_.warn(
         fmt::format("{} of free host memory is too little to pin {} of experts, so they stay on "

@@ -7,6 +7,7 @@
 namespace godwit {
 namespace {
 
+constexpr size_t kMiB = size_t{1} << 20;
 constexpr size_t kGiB = size_t{1} << 30;
 
 /// Plans for a GPU, which takes no more than an outline.
@@ -90,6 +91,44 @@ TEST_F(Plan, RefusesWhatWasAskedForAndNamesTheRemedy) {
   EXPECT_ERROR(plan({.memory_limit = 1 << 20}), "--gpu-memory allows 1.0 MiB");
   backend_.posing_as_gpu_with = 1 << 20;
   EXPECT_ERROR(plan({}), "has 1.0 MiB; use smaller weights");
+}
+
+TEST_F(Plan, CountsTheDriverAndItsPageTablesAgainstALimit) {
+  const MemoryPlan unaware = plan({.memory_limit = kGiB});
+  backend_.posed_overhead = 600 * kMiB;
+  const MemoryPlan aware = plan({.memory_limit = kGiB});
+  // Kernel images take 48 MiB, and 64 compiled steps take 9 for each layer.
+  EXPECT_EQ(aware.reserve, (600 + 48 + 9 * model_.layers.size()) * kMiB);
+  EXPECT_LE(aware.total(), kGiB);
+  EXPECT_LT(aware.capacity.context, unaware.capacity.context);
+  // What the driver holds is no longer free, and is not charged twice.
+  EXPECT_EQ(plan({}).available - aware.reserve, 64 * kGiB - unaware.reserve);
+
+  model_.sizes.ngram_table_bytes = 32 * kGiB;
+  EXPECT_EQ(plan({.free_host_bytes = 64 * kGiB}).reserve, aware.reserve + 64 * kMiB);
+  EXPECT_EQ(plan({.free_host_bytes = kGiB}).reserve, aware.reserve);
+}
+
+TEST_F(Plan, RefusesNothingThatFitsWithTheLeastReserve) {
+  PlanOptions options{.context = 4096, .chunk = 64};
+  const size_t least = plan(options).total();
+  backend_.posed_overhead = 600 * kMiB;
+  const size_t with_driver = plan(options).total();
+  options.memory_limit = least;
+  EXPECT_GT(with_driver, least);
+  EXPECT_EQ(plan(options).total(), with_driver);
+  EXPECT_EQ(plan(options).available, least);
+  options.memory_limit = least - 1;
+  EXPECT_ERROR(plan(options), "needs " + format_bytes(with_driver));
+
+  // The same holds of a full card, when page tables make the reserve larger.
+  options = {.context = 4096, .chunk = 64, .free_host_bytes = 1024 * kGiB};
+  model_.sizes.ngram_table_bytes = 512 * kGiB;
+  model_.experts.clear();
+  backend_.posing_as_gpu_with = least;
+  EXPECT_GT(plan(options).total(), plan(options).available);
+  backend_.posing_as_gpu_with = least - 1;
+  EXPECT_ERROR(plan(options), "reserve 1.65 GiB");
 }
 
 TEST_F(Plan, MakesRoomForAsManyDraftsAsFit) {

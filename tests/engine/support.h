@@ -60,12 +60,14 @@ class WatchedBackend : public Backend {
   bool can_pin = true;
   std::optional<bool> relays;  ///< tokens; through the host, if the real one cannot
   size_t allocation_cap = SIZE_MAX;
-  std::optional<size_t> posing_as_gpu_with;      ///< free bytes
+  std::optional<size_t> posing_as_gpu_with;  ///< free bytes
+  size_t posed_overhead = 0;  ///< in place of the real one, which other processes can move
   std::function<void(std::vector<Op>&)> tamper;  ///< sees each program before it is compiled
 
   std::string name() const override { return real_->name(); }
   bool is_host() const override { return !posing_as_gpu_with && real_->is_host(); }
   size_t free_bytes() const override { return posing_as_gpu_with.value_or(real_->free_bytes()); }
+  size_t overhead_bytes() const override { return posed_overhead; }
   Numerics numerics(Precision precision) const override { return real_->numerics(precision); }
   size_t largest_allocation() const override {
     return std::min(allocation_cap, real_->largest_allocation());

@@ -19,6 +19,7 @@ namespace {
 constexpr int kGatherThreads = 8;  // they wait on page faults more than they compute
 constexpr size_t kTransferBytes = size_t{64} << 10;  // for one block
 constexpr size_t kTransfersAtOnce = 8192;
+constexpr size_t kListBytes = kTransfersAtOnce * sizeof(Transfer);
 /// Less is pinned quickly enough, and without taking every core from a running model.
 constexpr size_t kHugePinnedBytes = size_t{1} << 30;
 
@@ -31,6 +32,31 @@ Buffer checked_buffer(cudaError_t status, void* memory, cudaError_t (*release)(v
   return {static_cast<std::byte*>(memory), release};
 }
 
+struct DeviceMemory {
+  size_t free = 0, total = 0;
+};
+
+DeviceMemory device_memory() {
+  DeviceMemory memory;
+  check(cudaMemGetInfo(&memory.free, &memory.total), "reading free memory");
+  return memory;
+}
+
+/// CUDA tells only how much of the card is taken, not by whom. Before anything is allocated that is
+/// the context, unless the card has other users. So no more is counted than a context can need: a
+/// stack for every thread that the card can hold, and the driver's own structures.
+size_t context_bytes(int multiprocessors) {
+  constexpr size_t kStackBytes = 1024;
+  constexpr size_t kDriverBytes = size_t{288} << 20;  // 262 MiB on an H100
+  int ordinal = 0;
+  int threads = 0;
+  check(cudaGetDevice(&ordinal), "finding the GPU");
+  check(cudaDeviceGetAttribute(&threads, cudaDevAttrMaxThreadsPerMultiProcessor, ordinal),
+        "reading the GPU's properties");
+  const auto [free, total] = device_memory();
+  return std::min(total - free, kDriverBytes + kStackBytes * threads * multiprocessors);
+}
+
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const Options& options)
@@ -39,8 +65,9 @@ class CudaBackend final : public Backend {
         queue_(describe_gpu(options.portable)) {
     queue_.host_threads = &host_threads_;
     check(cudaStreamCreateWithFlags(&queue_.stream, cudaStreamNonBlocking), "creating a stream");
+    overhead_bytes_ = context_bytes(queue_.multiprocessors) + WeightStage::kBytes + kListBytes;
     stage_ = std::make_unique<WeightStage>(*this, queue_);
-    transfers_ = allocate(kTransfersAtOnce * sizeof(Transfer));
+    transfers_ = allocate(kListBytes);
   }
   CudaBackend(const CudaBackend&) = delete;
   CudaBackend& operator=(const CudaBackend&) = delete;
@@ -53,12 +80,8 @@ class CudaBackend final : public Backend {
   std::string name() const override { return name_; }
   bool is_host() const override { return false; }
 
-  size_t free_bytes() const override {
-    size_t free = 0;
-    size_t total = 0;
-    check(cudaMemGetInfo(&free, &total), "reading free memory");
-    return free;
-  }
+  size_t free_bytes() const override { return device_memory().free; }
+  size_t overhead_bytes() const override { return overhead_bytes_; }
 
   // bf16 has float32's range, so no activation overflows. The cache wants f16's finer steps.
   Numerics numerics(Precision precision) const override {
@@ -166,6 +189,7 @@ class CudaBackend final : public Backend {
   Event relayed_ = make_event();
   std::unique_ptr<WeightStage> stage_;
   Buffer transfers_;
+  size_t overhead_bytes_ = 0;
 };
 
 }  // namespace

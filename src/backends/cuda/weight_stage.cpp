@@ -11,13 +11,12 @@
 namespace godwit::cuda {
 namespace {
 
-constexpr int64_t kStageBytes = int64_t{64} << 20;
 constexpr int64_t kTaskBytes = int64_t{512} << 10;
 
 /// Calls visit(piece, first_row) for runs of whole strips that fit the stage.
 template <class Visit>
 void in_pieces(const MatrixShape& shape, const Visit& visit) {
-  const int64_t rows = kStageBytes / shape.row_bytes() / kStripRows * kStripRows;
+  const int64_t rows = WeightStage::kBytes / shape.row_bytes() / kStripRows * kStripRows;
   need(rows > 0, "matrix rows of at most 4 MB");
   for (int64_t first = 0; first < shape.rows; first += rows) {
     visit(MatrixShape{shape.type, std::min(rows, shape.rows - first), shape.cols}, first);
@@ -40,14 +39,14 @@ struct WeightStage::Piece {
 };
 
 WeightStage::WeightStage(Backend& backend, const Queue& queue)
-    : backend_(backend), queue_(queue), staged_(backend.allocate(kStageBytes)) {}
+    : backend_(backend), queue_(queue), staged_(backend.allocate(kBytes)) {}
 
 void WeightStage::pack(std::span<const Placement> placements, ThreadPool& pool) {
   std::vector<Piece> pieces;
   for (const Placement& placement : placements) {
     in_pieces(placement.matrix, [&](const MatrixShape& shape, int64_t first_row) {
       int64_t offset = pieces.empty() ? 0 : round_up(pieces.back().end(), int64_t{16});
-      if (offset + shape.bytes() > kStageBytes) {
+      if (offset + shape.bytes() > kBytes) {
         send(std::exchange(pieces, {}), pool);
         offset = 0;
       }
@@ -60,7 +59,7 @@ void WeightStage::pack(std::span<const Placement> placements, ThreadPool& pool) 
 
 void WeightStage::send(std::span<const Piece> pieces, ThreadPool& pool) {
   Shuttle& shuttle = shuttles_.front();
-  if (!shuttle.pinned) shuttle = {backend_.allocate_pinned(kStageBytes), make_event()};
+  if (!shuttle.pinned) shuttle = {backend_.allocate_pinned(kBytes), make_event()};
   check(cudaEventSynchronize(shuttle.unloaded.get()), "copying weights to the GPU");
 
   const int64_t bytes = pieces.back().end();

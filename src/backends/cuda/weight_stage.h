@@ -20,6 +20,8 @@ constexpr bool has_random_block(WeightType type) {
 /// threads fill one pinned buffer for it while another crosses the bus.
 class WeightStage {
  public:
+  static constexpr int64_t kBytes = int64_t{64} << 20;
+
   /// Takes its memory from `backend`. The queue must be idle when the stage is destroyed.
   WeightStage(Backend& backend, const Queue& queue);
 

@@ -36,9 +36,14 @@ std::shared_ptr<Gpu> Gpu::open(const Options& options) {
           "there is no Vulkan device {}: the last is {}", options.ordinal, adapters.size() - 1);
   std::shared_ptr<Gpu> gpu(new Gpu(std::move(api), std::move(adapters[options.ordinal]),
                                    !options.portable, !options.portable));
+  const size_t free_before = gpu->free_bytes();
   gpu->device_ = create_device(gpu->api(), gpu->adapter_, gpu->traits_);
   gpu->api().GetDeviceQueue(gpu->device_, gpu->adapter_.queue_family, 0, &gpu->queue_);
   gpu->create_layout();
+  // Other processes move the budget too, so no more is counted than twice what NVIDIA's takes.
+  constexpr size_t kMostOverhead = size_t{256} << 20;
+  const size_t fall = free_before - std::min(free_before, gpu->free_bytes());
+  gpu->overhead_bytes_ = std::min(fall, kMostOverhead);
   return gpu;
 }
 

@@ -45,6 +45,8 @@ class Gpu {
   std::string name() const { return adapter_.name + " (Vulkan)"; }
 
   size_t free_bytes() const;
+  /// How far free_bytes() fell when the device was opened here.
+  size_t overhead_bytes() const { return overhead_bytes_; }
   size_t largest_allocation() const { return adapter_.largest_allocation - Allocation::kSlack; }
 
   VkPipelineLayout layout() const { return layout_; }
@@ -71,6 +73,7 @@ class Gpu {
   VkQueue queue_ = VK_NULL_HANDLE;  ///< null if the device is borrowed
   VkPipelineLayout layout_ = VK_NULL_HANDLE;
   std::atomic<size_t> allocated_ = 0;  ///< from the main heap
+  size_t overhead_bytes_ = 0;
 
   std::mutex mutex_;
   std::map<Kernel, VkPipeline> pipelines_;

@@ -27,6 +27,7 @@ class VulkanBackend final : public Backend {
   std::string name() const override { return queue_->gpu().name(); }
   bool is_host() const override { return false; }
   size_t free_bytes() const override { return queue_->gpu().free_bytes(); }
+  size_t overhead_bytes() const override { return queue_->gpu().overhead_bytes() + kPassageBytes; }
   size_t largest_allocation() const override { return queue_->gpu().largest_allocation(); }
 
   // Few devices compute in bf16, and an f16 activation could overflow.
