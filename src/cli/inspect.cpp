@@ -87,6 +87,10 @@ std::string describe_plan(const MemoryPlan& plan, const ModelConfig& config,
         field("cached experts", fmt::format("{} of each such layer's {}", capacity.cached_experts,
                                             config.moe.value().experts));
   }
+  if (const size_t shared = plan.shared_scratch + plan.shared_workspace; shared > 0) {
+    text += field("shared", format_bytes(shared) +
+                                " of scratch and workspace caches experts between prompts");
+  }
   if (plan.offloaded_embedding > 0) {
     text += field("embedding", format_bytes(plan.offloaded_embedding) + " on the host, pinned");
   }

@@ -91,12 +91,13 @@ class Benchmark {
       restore(sequences);
     };
     if (options_.prefill_tokens > 0) {
-      rates.prefill = median_rate(&Benchmark::time_prefill, options_.prefill_tokens, 1);
+      rates.prefill = median_rate(&Benchmark::time_prompt, options_.prefill_tokens, 1);
       const int rows = next_chunk(engine_.capacity(), depth, options_.prefill_tokens).rows;
       if (options_.profile) rates.prefill_profile = profile(&Benchmark::time_prefill, rows, 1);
       check(&Benchmark::time_prefill, options_.prefill_tokens, 1);
     }
     if (options_.decode_tokens > 0) {
+      refill_experts();
       ExpertTraffic* traffic = engine_.runner().expert_traffic();
       if (traffic) *traffic = {};
       rates.decode = median_rate(&Benchmark::time_decode, options_.decode_tokens, sequences_);
@@ -129,6 +130,20 @@ class Benchmark {
     const Stopwatch watch;
     prefill(engine_, {0, prompt, true});
     return watch.seconds();
+  }
+
+  void refill_experts() {
+    if (!engine_.capacity().has_expert_cache()) return;
+    engine_.settle();
+    engine_.runner().refill_experts();
+  }
+
+  /// A prompt also pays for returning what it borrowed from a cache of experts.
+  double time_prompt(int count) {
+    const double reading = time_prefill(count);
+    const Stopwatch watch;
+    refill_experts();
+    return reading + watch.seconds();
   }
 
   /// Each step samples and downloads its tokens, but is fed fresh ones: a model that fell into

@@ -127,15 +127,27 @@ void measure_memory(MemoryPlan& plan, const Model& model, const Backend& backend
   place_state(model.config, pages_alone, cache);
   Pieces lasting(backend.largest_allocation());
   const StepMemory memory(model, plan.capacity, lasting);
-  plan.expert_cache = ExpertCache::bytes(model, plan.capacity);
   plan.cache = cache.used();
   plan.state = lasting.used() - plan.cache;
 
+  size_t decode_scratch = 0;
+  size_t decode_workspace = 0;
   for (const StepShape& shape : plan.capacity.largest_steps()) {
     const Program program = memory.record(shape, Arena()).program;
+    const size_t workspace = backend.workspace_bytes(program.ops());
     plan.scratch = std::max(plan.scratch, program.scratch_bytes());
-    plan.workspace = std::max(plan.workspace, backend.workspace_bytes(program.ops()));
+    plan.workspace = std::max(plan.workspace, workspace);
+    if (shape.phase != Phase::kDecode) continue;
+    decode_scratch = std::max(decode_scratch, program.scratch_bytes());
+    decode_workspace = std::max(decode_workspace, round_up(workspace, Arena::kAlignment));
   }
+  const auto shared = [&](size_t all, size_t decoding) {
+    return plan.capacity.shares_scratch ? all - std::min(all, decoding) : 0;
+  };
+  plan.shared_scratch = shared(plan.scratch, decode_scratch);
+  plan.shared_workspace = shared(plan.workspace, decode_workspace);
+  plan.expert_cache =
+      ExpertCache::bytes(model, plan.capacity, {plan.shared_scratch, plan.shared_workspace});
   plan.largest_piece = std::max({lasting.largest_piece(), plan.scratch, plan.workspace});
 }
 

@@ -24,8 +24,8 @@ constexpr size_t kPinnedPerTableByte = 512;
 /// For drivers that take more than they tell.
 constexpr size_t kLeastReserve = size_t{576} << 20;
 
-/// What else takes memory, a cache of experts lacks. So by default a step and the pages each take
-/// no more than one part in so many of what the weights leave.
+/// What else takes memory, a cache of experts lacks, or must fetch again. So by default a step and
+/// the pages each take no more than one part in so many of what the weights leave.
 constexpr size_t kStepShare = 5;
 constexpr size_t kPagesShare = 8;
 
@@ -255,17 +255,25 @@ MemoryPlan Planner::with_expert_cache(MemoryPlan plan) const {
   const auto cache_at_most = [&](int experts) {
     const size_t spare = budget() - plan.total() + plan.expert_cache;
     capacity.cached_experts = experts;
-    while (ExpertCache::bytes(model_, capacity) > spare) --capacity.cached_experts;
+    const std::vector shared = {plan.shared_scratch, plan.shared_workspace};
+    while (ExpertCache::bytes(model_, capacity, shared) > spare) --capacity.cached_experts;
   };
   const int experts = model_.config.moe.value().experts;
   cache_at_most(experts);
+  // A full cache says that nothing needs offloading, so what follows must not make it full.
+  const bool wants_more = capacity.cached_experts < experts - 1;
   // A token reads one row of the embedding, so experts make better use of its room. It moves only
   // once the rest fits, as it passes through the device while loading.
   const size_t embedding = round_up(backend_.packed_bytes(model_.embedding), Arena::kAlignment);
-  if (capacity.cached_experts < experts - 1 && can_offload_embedding(embedding)) {
+  if (wants_more && can_offload_embedding(embedding)) {
     plan.offloaded_embedding = embedding;
     plan.weights -= embedding;
-    cache_at_most(experts - 1);  // a full cache would say that nothing needs offloading
+  }
+  if (wants_more && home_ == ExpertHome::kPinned) {
+    capacity.shares_scratch = true;
+    measure_memory(plan, model_, backend_);
+    cache_at_most(experts - 1);
+    capacity.shares_scratch = capacity.has_expert_cache();
   }
   measure_memory(plan, model_, backend_);
   return plan;

@@ -68,6 +68,8 @@ struct Capacity {
   int offloaded_layers = 0;   ///< see LoadOptions
   bool maps_experts = false;  ///< see LoadOptions
   int cached_experts = 0;     ///< on the device, for each of those layers on average
+  bool shares_scratch =
+      false;  ///< some of them lie in scratch and workspace that only prefill uses
 
   bool has_expert_cache() const { return cached_experts > 0 || maps_experts; }
   StateShape state_shape() const {

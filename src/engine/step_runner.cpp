@@ -34,7 +34,10 @@ StepRunner::StepRunner(Backend& backend, const Model& model, const MemoryPlan& p
   require(!is_mapped || plan.capacity.maps_experts,
           "the plan needs experts that the model left in their files");
   if (plan.capacity.has_expert_cache()) {
-    offload_ = std::make_unique<Offload>(backend, model, plan.capacity, memory_.routed());
+    const ByteRanges shared = {
+        std::span(scratch_.get(), plan.scratch).last(plan.shared_scratch),
+        std::span(workspace_.get(), plan.workspace).last(plan.shared_workspace)};
+    offload_ = std::make_unique<Offload>(backend, model, plan.capacity, memory_.routed(), shared);
   }
   if (backend.relays_tokens() && !offload_) {  // a cache of experts learns from every step
     relayed_ = backend.allocate_pinned(sizeof(int32_t) *
@@ -52,6 +55,10 @@ void StepRunner::impose_skew() {
   wait();
   compiled_.clear();
   offload_->impose_skew();
+}
+
+void StepRunner::refill_experts() {
+  if (offload_) offload_->refill();
 }
 
 void StepRunner::upload_inputs(const StepShape& shape) {
@@ -98,7 +105,11 @@ std::span<const int32_t> StepRunner::wait_for_followed() {
   return {reinterpret_cast<const int32_t*>(relayed_.get()), count};
 }
 
-Program StepRunner::record(const StepShape& shape) const { return record_step(shape).program; }
+Program StepRunner::record(const StepShape& shape) {
+  Program program = record_step(shape).program;
+  recorded_scratch_ = scratch_of(program);
+  return program;
+}
 
 StepProgram StepRunner::record_step(const StepShape& shape) const {
   StepProgram step = memory_.record(shape, Arena(scratch_.get()));
@@ -107,8 +118,12 @@ StepProgram StepRunner::record_step(const StepShape& shape) const {
 }
 
 std::unique_ptr<Executable> StepRunner::compile(std::span<const Op> ops) const {
-  return offload_ ? offload_->compile(ops, workspace_.get())
+  return offload_ ? offload_->compile(ops, recorded_scratch_, workspace_.get())
                   : backend_.compile(ops, workspace_.get());
+}
+
+std::span<std::byte> StepRunner::scratch_of(const Program& program) const {
+  return {scratch_.get(), program.scratch_bytes()};
 }
 
 StepRunner::CompiledStep& StepRunner::compiled(const StepShape& shape) {
@@ -117,9 +132,11 @@ StepRunner::CompiledStep& StepRunner::compiled(const StepShape& shape) {
     if (compiled_.size() == kMaxCompiledSteps) compiled_.pop_back();
     const StepProgram step = record_step(shape);
     const std::span<const Op> ops = step.program.ops();
-    compiled_.push_back({shape,
-                         offload_ ? offload_->compile(shape, ops, workspace_.get()) : compile(ops),
-                         step.logits});
+    compiled_.push_back(
+        {shape,
+         offload_ ? offload_->compile(shape, ops, scratch_of(step.program), workspace_.get())
+                  : compile(ops),
+         step.logits});
     found = compiled_.end() - 1;
   }
   std::rotate(compiled_.begin(), found, found + 1);

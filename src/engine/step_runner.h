@@ -27,6 +27,9 @@ class StepRunner {
   ExpertTraffic* expert_traffic() const { return offload_ ? &offload_->traffic() : nullptr; }
   /// See Offload::impose_skew. There must be a cache of experts.
   void impose_skew();
+  /// Does now what the next decode step would begin with: gives the cache of experts back what
+  /// prefill borrowed. No pass may be due over the latest step's rows.
+  void refill_experts();
 
   /// Where the host describes the next step.
   StepInputs inputs(const StepShape& shape) { return {shape, Arena(host_inputs_.data())}; }
@@ -45,7 +48,8 @@ class StepRunner {
   std::span<const int32_t> wait_for_followed();
 
   /// For running a step in parts, or changed.
-  Program record(const StepShape& shape) const;
+  Program record(const StepShape& shape);
+  /// For ops of the program that record() returned last.
   std::unique_ptr<Executable> compile(std::span<const Op> ops) const;
 
  private:
@@ -60,6 +64,7 @@ class StepRunner {
              const std::vector<std::vector<float>>& codec_tables);
 
   StepProgram record_step(const StepShape& shape) const;
+  std::span<std::byte> scratch_of(const Program& program) const;
   CompiledStep& compiled(const StepShape& shape);
   CompiledStep& ready(const StepShape& shape);
 
@@ -70,6 +75,7 @@ class StepRunner {
   std::unique_ptr<Offload> offload_;
   std::vector<CompiledStep> compiled_;  ///< the most recently used first
   int64_t cold_runs_ = 0;
+  std::span<std::byte> recorded_scratch_;
   std::vector<std::byte> host_inputs_;
   std::vector<int32_t> fetched_;  ///< sampled tokens, then routed experts
   Buffer relayed_;

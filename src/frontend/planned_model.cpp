@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "engine/offload/expert_cache.h"
 #include "formats/sidecars.h"
 #include "frontend/fingerprint.h"
 #include "hub/hub.h"
@@ -138,8 +139,9 @@ std::string PlannedModel::summary(const MemoryPlan& plan) const {
                     capacity.drafts, capacity.draft_head ? "draft head and the prompt" : "prompt");
   }
   if (plan.offloaded > 0) {
-    line += fmt::format(", {} of experts offloaded with a cache of {}",
-                        format_bytes(plan.offloaded), format_bytes(plan.expert_cache));
+    line +=
+        fmt::format(", {} of experts offloaded with a cache of {}", format_bytes(plan.offloaded),
+                    format_bytes(ExpertCache::bytes(outline_, plan.capacity)));
   }
   if (plan.ngram_table > 0) {
     line += fmt::format(", n-gram table {} {}", format_bytes(plan.ngram_table),

@@ -61,7 +61,12 @@ struct Setting {
   int offloaded_layers = 0, cached_experts = 0;
   bool maps_experts = false;
   std::optional<WeightType> quantize;
+  bool shares_scratch = false;
 };
+
+Setting sharing(int cached_experts) {
+  return {.offloaded_layers = 4, .cached_experts = cached_experts, .shares_scratch = true};
+}
 
 /// A model and an engine with a cache of a given size, whatever the device has room for. With an
 /// odd size, the embedding is on the host too.
@@ -84,6 +89,7 @@ struct Rig {
     plan.capacity.offloaded_layers = setting.offloaded_layers;
     plan.capacity.maps_experts = setting.maps_experts;
     plan.capacity.cached_experts = setting.cached_experts;
+    plan.capacity.shares_scratch = setting.shares_scratch;
     measure_memory(plan, model, backend);
     return plan;
   }
@@ -140,6 +146,7 @@ constexpr const char* kTrained = GODWIT_SHARED "/models/tiny-flash-next";
 std::vector<Setting> every_cache() {
   std::vector<Setting> settings = {{5, 0, kMapped}, {5, 3, kMapped}};
   for (int cached = 0; cached <= 8; ++cached) settings.push_back({5, cached});
+  settings.push_back({.offloaded_layers = 5, .cached_experts = 6, .shares_scratch = true});
   return settings;
 }
 
@@ -200,6 +207,32 @@ TEST(Offload, ALongChunkStreamsIfTwoLayersFit) {
   EXPECT_GT(card.traffic.copies_aside, 0);
 }
 
+TEST(Offload, ExpertsInScratchMakeWayForPrefill) {
+  Card card;
+  EXPECT_GT(expect_resident_replies(card, *mixed_checkpoint(), {sharing(1), sharing(9)}, 30), 0);
+  expect_resident_long_replies(card, {sharing(3), sharing(15)});
+}
+
+TEST(Offload, ExpertsInScratchComeBackForDecoding) {
+  Card card;
+  Rig rig(card, *mixed_checkpoint(), sharing(16), kLongChunks);
+  const MemoryPlan plan = rig.make_plan(card, sharing(16), kLongChunks);
+  ASSERT_LT(plan.expert_cache, 12 * rig.model.bytes_per_expert(4));
+  // Steps that run in parts borrow as whole ones do.
+  const Tokens prompt = RandomTokens(512).take(384);
+  const Feed feed{.tokens = prompt};
+  Rig resident(card, *mixed_checkpoint(), {}, kLongChunks);
+  EXPECT_EQ(rig.engine.trace_experts(Phase::kPrefill, {&feed, 1}),
+            resident.engine.trace_experts(Phase::kPrefill, {&feed, 1}));
+  EXPECT_GT(card.traffic.far, 0);
+
+  card.traffic = {};
+  for (const int32_t token : RandomTokens(512).take(20)) {
+    EXPECT_EQ(decode(rig.engine, 0, token), decode(resident.engine, 0, token));
+  }
+  EXPECT_EQ(card.traffic.far, 0);
+}
+
 TEST(Offload, AFailedStreamSpoilsNoLaterReply) {
   Card card;
   const auto checkpoint = mixed_checkpoint();
@@ -253,7 +286,7 @@ INSTANTIATE_TEST_SUITE_P(On, OffloadOnDevice,
 
 TEST_P(OffloadOnDevice, GivesTheResidentModelsReplies) {
   const auto checkpoint = make_random_checkpoint(offload_config(), "q8_0");
-  EXPECT_GT(expect_resident_replies(*backend_, *checkpoint, {{4, 0}, {4, 5}}, 12), 0);
+  EXPECT_GT(expect_resident_replies(*backend_, *checkpoint, {{4, 0}, {4, 5}, sharing(6)}, 12), 0);
 }
 
 TEST_P(OffloadOnDevice, SoDoMappedExperts) {
@@ -262,7 +295,7 @@ TEST_P(OffloadOnDevice, SoDoMappedExperts) {
 
 TEST_P(OffloadOnDevice, SoDoesALongChunk) {
   if (GetParam() == DeviceKind::kVulkan) GTEST_SKIP() << "its copies aside are plain ones";
-  expect_resident_long_replies(*backend_, {{4, 11}, {4, 15}});
+  expect_resident_long_replies(*backend_, {{4, 11}, {4, 15}, sharing(15)});
 }
 
 TEST_P(OffloadOnDevice, SoDoesATrainedModel) {
@@ -305,13 +338,14 @@ TEST(Offload, APrefillBringsEachExpertAcrossOnceAndLeavesTheCacheAsItWas) {
     card.traffic = {};
     prefill(rig.engine, {0, RandomTokens(512).take(prompt_tokens)});
     EXPECT_EQ(card.traffic.far, 0);
+    const auto crossed_again = [&] {
+      return std::ranges::count_if(card.traffic.crossings, [](auto one) { return one.second > 1; });
+    };
+    EXPECT_LE(crossed_again(), 1);  // the tables
     // Those that lent their slots, which hold one layer of the largest, cross again to return.
+    rig.engine.runner().refill_experts();
     const size_t lent = ceil_div(16 * rig.model.experts[2].bytes(), rig.model.experts[0].bytes());
-    const auto times = &std::pair<const void* const, int>::second;
-    const auto twice = std::ranges::count(card.traffic.crossings, 2, times);
-    const auto once = std::ranges::count(card.traffic.crossings, 1, times);
-    EXPECT_LE(twice, LayerExperts::kStacks * lent + 1);  // and so do the tables
-    EXPECT_EQ(once + twice, card.traffic.crossings.size());
+    EXPECT_LE(crossed_again(), LayerExperts::kStacks * lent + 1);
 
     rig.engine.rewind(0, 0);
     card.traffic = {};
@@ -361,12 +395,14 @@ class OffloadPlan : public testing::Test {
 TEST_F(OffloadPlan, GivesTheCacheWhatRemainsAndKeepsToTheLimit) {
   EXPECT_EQ(short_by(0).offloaded, 0);
   EXPECT_EQ(short_by(1).capacity.cached_experts, 63);
-  EXPECT_EQ(short_by(4 * layer_bytes_ - 4096).capacity.cached_experts, 0);
+  const MemoryPlan least = short_by(4 * layer_bytes_ - 16384);
+  EXPECT_EQ(least.capacity.cached_experts, 10);
+  EXPECT_GT(least.shared_scratch + least.shared_workspace, 9 * outline_.bytes_per_expert(4));
   EXPECT_ERROR(short_by(5 * layer_bytes_), "raise --gpu-memory");
 
   const MemoryPlan plan = short_by(3 * layer_bytes_);
   EXPECT_EQ(plan.capacity.offloaded_layers, 4);
-  EXPECT_EQ(plan.capacity.cached_experts, 16);  // one of them in place of the embedding
+  EXPECT_EQ(plan.capacity.cached_experts, 10 + 16);  // one in place of the embedding
   const Model model = load_model(
       *checkpoint_, card_,
       {.draft_head = true, .offloaded_layers = 4, .offloads_embedding = true, .threads = 1});
@@ -387,11 +423,11 @@ TEST_F(OffloadPlan, GivesTheEmbeddingsRoomToExpertsUnlessItIsTheHead) {
   outline_ = outline_model(*make_random_checkpoint(config, "q8_0"), card_, {.draft_head = true});
   const MemoryPlan plan = short_by(3 * layer_bytes_);
   EXPECT_EQ(plan.offloaded_embedding, card_.packed_bytes(outline_.embedding));
-  EXPECT_EQ(plan.capacity.cached_experts, 26);
+  EXPECT_EQ(plan.capacity.cached_experts, 29 + 11);
   EXPECT_EQ(short_by(layer_bytes_ / 4).capacity.cached_experts, 63);
 
   outline_.config.tied_embeddings = true;
-  EXPECT_EQ(short_by(3 * layer_bytes_).capacity.cached_experts, 15);
+  EXPECT_EQ(short_by(3 * layer_bytes_).capacity.cached_experts, 29);
 }
 
 TEST_F(OffloadPlan, KeepsLayersOnTheDeviceWhenTheHostIsShortAndThenRefuses) {
@@ -399,7 +435,7 @@ TEST_F(OffloadPlan, KeepsLayersOnTheDeviceWhenTheHostIsShortAndThenRefuses) {
   const size_t needed = ceil_div(2 * layer_bytes_, 7) * 8;
   const MemoryPlan plan = short_by(shortfall, needed);
   EXPECT_EQ(plan.capacity.offloaded_layers, 2);
-  EXPECT_EQ(plan.capacity.cached_experts, 15);
+  EXPECT_EQ(plan.capacity.cached_experts, 2 * 10 + 15);
   EXPECT_FALSE(plan.pin_ngram_table);
   EXPECT_EQ(plan.offloaded_embedding, 0);
   EXPECT_ERROR(short_by(shortfall, needed - 8), "given " + format_bytes(needed) + " of free host");

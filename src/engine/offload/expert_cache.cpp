@@ -28,21 +28,39 @@ size_t largest_expert(const Model& model, size_t layers) {
   return bytes;
 }
 
+bool overlaps(std::span<const std::byte> range, const ByteRanges& others) {
+  return std::ranges::any_of(others, [&](std::span<const std::byte> other) {
+    return std::max(range.data(), other.data()) <
+           std::min(range.data() + range.size(), other.data() + other.size());
+  });
+}
+
 }  // namespace
 
-size_t ExpertCache::bytes(const Model& model, const Capacity& capacity) {
+size_t ExpertCache::bytes(const Model& model, const Capacity& capacity,
+                          std::vector<size_t> shared) {
   if (!capacity.has_expert_cache()) return 0;
   const int layers = capacity.offloaded_layers;
   const int experts = model.config.moe.value().experts;
-  return table_bytes(layers, experts) + capacity.cached_experts * model.bytes_per_expert(layers) +
-         (capacity.maps_experts ? experts * largest_expert(model, layers) : 0);
+  size_t total =
+      table_bytes(layers, experts) + capacity.cached_experts * model.bytes_per_expert(layers);
+  for (int slot = 0; slot < capacity.cached_experts * layers; ++slot) {
+    const size_t bytes = model.experts[slot % layers].bytes();
+    while (!shared.empty() && shared.back() < bytes) shared.pop_back();
+    if (shared.empty()) break;
+    shared.back() -= bytes;
+    total -= bytes;
+  }
+  return total + (capacity.maps_experts ? experts * largest_expert(model, layers) : 0);
 }
 
-ExpertCache::ExpertCache(Backend& backend, const Model& model, const Capacity& capacity)
+ExpertCache::ExpertCache(Backend& backend, const Model& model, const Capacity& capacity,
+                         ByteRanges shared)
     : backend_(backend),
       model_(model),
       experts_(model.config.moe.value().experts),
       layers_(capacity.offloaded_layers),
+      shared_(std::move(shared)),
       tables_(backend.allocate(table_bytes(layers(), experts_))),
       host_tables_(backend.allocate_pinned(table_bytes(layers(), experts_))),
       readers_(capacity.maps_experts ? std::make_unique<ThreadPool>(kReaderThreads) : nullptr) {
@@ -51,12 +69,13 @@ ExpertCache::ExpertCache(Backend& backend, const Model& model, const Capacity& c
           "the plan offloads experts that the model has elsewhere");
   form_pools(capacity.cached_experts);
   Pieces counter(backend.largest_allocation());
-  lay_out(counter);
+  lay_out(counter, capacity.cached_experts);
   memory_ = counter.allocate(backend);
   const Pieces untouched = memory_;
-  lay_out(memory_);
-  if (!is_mapped()) borrow_banks(untouched, capacity.cached_experts);
+  lay_out(memory_, capacity.cached_experts);
+  if (!is_mapped()) place_banks(untouched);
   mend();
+  refill();
 }
 
 void ExpertCache::form_pools(int cached) {
@@ -73,12 +92,19 @@ void ExpertCache::form_pools(int cached) {
   }
 }
 
-void ExpertCache::lay_out(Pieces& memory) {
-  for (Pool& pool : pools_) {
-    pool.slots.resize(pool.policy.occupants().size());
-    for (Slot& slot : pool.slots) {
-      slot = {.address = memory.take(pool.expert_bytes),
-              .offset = memory.used() - pool.expert_bytes};
+/// The layers take turns, so that whatever is lent comes from all of them alike.
+void ExpertCache::lay_out(Pieces& memory, int cached) {
+  ByteRanges unused = shared_;
+  for (Pool& pool : pools_) pool.slots.clear();
+  for (int slot = 0; slot < cached * layers(); ++slot) {
+    Pool& pool = pools_[layers_[slot % layers()].pool];
+    const size_t bytes = pool.expert_bytes;
+    while (!unused.empty() && unused.back().size() < bytes) unused.pop_back();
+    if (unused.empty()) {
+      pool.slots.push_back({.address = memory.take(bytes), .offset = memory.used() - bytes});
+    } else {
+      pool.slots.push_back({.address = unused.back().data()});
+      unused.back() = unused.back().subspan(bytes);
     }
   }
   if (!is_mapped()) return;
@@ -88,7 +114,8 @@ void ExpertCache::lay_out(Pieces& memory) {
 
 /// A bank takes twice the average layer's cold experts, since layers hold unequal shares of a pool.
 /// The first may be short of that, but the second is whole or empty.
-void ExpertCache::borrow_banks(Pieces memory, int cached) {
+void ExpertCache::place_banks(Pieces memory) {
+  const auto cached = static_cast<int>(memory_.used() / model_.bytes_per_expert(layers()));
   const size_t bytes = largest_expert(model_, std::min(layers_.size(), model_.layers.size()));
   const int wanted = std::min(experts_, 2 * (experts_ - cached));
   for (int index = 0; Bank& bank : banks_) {
@@ -124,13 +151,38 @@ void ExpertCache::end_step() {
   const size_t moved_before = traffic_.moved_bytes;
   for (Pool& pool : pools_) {
     for (const ExpertPolicy::Move& move : pool.policy.end_step()) {
-      point_at(pool.layers[move.evicted / experts_], move.evicted % experts_, nullptr);
+      point_at(pool, move.evicted, nullptr);
       fill(pool, move.slot);
       traffic_.moved_bytes += pool.expert_bytes;
     }
   }
   if (traffic_.moved_bytes > moved_before) commit(0, layers());
   is_sound_ = true;
+}
+
+void ExpertCache::lend(const ByteRanges& ranges) {
+  if (std::ranges::none_of(ranges, [&](auto range) { return overlaps(range, shared_); })) return;
+  vacate([&](const Slot& slot, size_t bytes) { return overlaps({slot.address, bytes}, ranges); });
+}
+
+void ExpertCache::open_banks(int count) {
+  vacate([&](const Slot& slot, size_t /*bytes*/) { return slot.offset < bank_ends_[count - 1]; });
+}
+
+void ExpertCache::vacate(const std::function<bool(const Slot&, size_t)>& is_lent) {
+  mend();
+  for (Pool& pool : pools_) {
+    for (int index = 0; Slot& slot : pool.slots) {
+      const int expert = pool.policy.occupants()[index++];
+      if (!slot.is_filled || !is_lent(slot, pool.expert_bytes)) continue;
+      if (std::exchange(is_sound_, false)) finish_copies();
+      slot.is_filled = false;
+      point_at(pool, expert, nullptr);
+    }
+  }
+  if (is_sound_) return;
+  commit(0, layers());
+  is_sound_ = has_vacancies_ = true;
 }
 
 void ExpertCache::stage(int layer, std::span<const int32_t> ids) {
@@ -141,7 +193,6 @@ void ExpertCache::stage(int layer, std::span<const int32_t> ids) {
     if (rows[id] > 0) busiest_first.push_back(id);
   }
   std::ranges::stable_sort(busiest_first, std::greater(), [&](int id) { return rows[id]; });
-  lent_bytes_ = bank_ends_[0];
   berth(layer, busiest_first, banks_[0]);
   commit(layer, 1);
 }
@@ -149,7 +200,6 @@ void ExpertCache::stage(int layer, std::span<const int32_t> ids) {
 void ExpertCache::stream(int layer) {
   std::vector<int> all(experts_);
   std::iota(all.begin(), all.end(), 0);
-  lent_bytes_ = bank_ends_[1];
   berth(layer, all, banks_[layer % 2]);
   transfers_.push_back(table_transfer(layer, 1));
   backend_.copy_aside(std::exchange(transfers_, {}));
@@ -158,45 +208,57 @@ void ExpertCache::stream(int layer) {
 void ExpertCache::berth(int layer, std::span<const int> ids, const Bank& bank) {
   is_sound_ = false;
   for (auto place = bank.begin(); const int id : ids) {
-    if (const Slot* slot = slot_of(layer, id); slot && slot->offset >= lent_bytes_) continue;
-    if (place != bank.end()) {
-      fetch(layer, id, *place++);
-    } else {
-      point_at(layer, id, nullptr);
-    }
+    if (place != bank.end() && !cached(layer, id)) fetch(layer, id, *place++);
   }
 }
 
-void ExpertCache::unstage() { refill(lent_bytes_); }
-
-void ExpertCache::mend() {
-  if (!is_sound_) refill(SIZE_MAX);
+void ExpertCache::close_banks() {
+  finish_copies();
+  point_at_slots();
+  commit(0, layers());
+  is_sound_ = true;
 }
 
-void ExpertCache::refill(size_t bytes) {
-  // Copies aside may still be reading the host's tables.
-  backend_.join_copies();
-  backend_.copy_all({});
-  transfers_.clear();
-  placements_.clear();
-  point_at_slots();
-  for (const Pool& pool : pools_) {
+void ExpertCache::refill() {
+  mend();
+  if (!has_vacancies_) return;
+  is_sound_ = false;
+  finish_copies();
+  for (Pool& pool : pools_) {
     for (int slot = 0; slot < std::ssize(pool.slots); ++slot) {
-      if (pool.slots[slot].offset < bytes) fill(pool, slot);
+      if (!pool.slots[slot].is_filled) fill(pool, slot);
     }
   }
   commit(0, layers());
+  has_vacancies_ = false;
   is_sound_ = true;
+}
+
+void ExpertCache::mend() {
+  if (is_sound_) return;
+  transfers_.clear();
+  placements_.clear();
+  for (Pool& pool : pools_) {
+    for (Slot& slot : pool.slots) slot.is_filled = false;
+  }
+  has_vacancies_ = true;
+  close_banks();
+}
+
+void ExpertCache::finish_copies() {
+  backend_.join_copies();
+  backend_.copy_all({});
 }
 
 size_t ExpertCache::entry(int layer, int stack, int id) const {
   return (size_t{1} * layer * kStacks + stack) * experts_ + id;
 }
 
-const ExpertCache::Slot* ExpertCache::slot_of(int layer, int id) const {
+const std::byte* ExpertCache::cached(int layer, int id) const {
   const Pool& pool = pools_[layers_[layer].pool];
   const int slot = pool.policy.slot_of(layers_[layer].index * experts_ + id);
-  return slot == ExpertPolicy::kNoSlot ? nullptr : &pool.slots[slot];
+  return slot != ExpertPolicy::kNoSlot && pool.slots[slot].is_filled ? pool.slots[slot].address
+                                                                     : nullptr;
 }
 
 /// A copy has its three matrices side by side. With none, the entries lead to pinned memory, if
@@ -207,6 +269,10 @@ void ExpertCache::point_at(int layer, int id, const std::byte* copy) {
         copy || is_mapped() ? copy : backend_.address_of(stack.pinned[id]);
     if (copy) copy += stack.bytes;
   }
+}
+
+void ExpertCache::point_at(const Pool& pool, int expert, const std::byte* copy) {
+  point_at(pool.layers[expert / experts_], expert % experts_, copy);
 }
 
 void ExpertCache::fetch(int layer, int id, std::byte* to) {
@@ -222,17 +288,15 @@ void ExpertCache::fetch(int layer, int id, std::byte* to) {
   if (placements_.size() >= kMatricesAtOnce) pack_mapped();
 }
 
-void ExpertCache::fill(const Pool& pool, int slot) {
+void ExpertCache::fill(Pool& pool, int slot) {
   const int expert = pool.policy.occupants()[slot];
   fetch(pool.layers[expert / experts_], expert % experts_, pool.slots[slot].address);
+  pool.slots[slot].is_filled = true;
 }
 
 void ExpertCache::point_at_slots() {
   for (int layer = 0; layer < layers(); ++layer) {
-    for (int id = 0; id < experts_; ++id) {
-      const Slot* slot = slot_of(layer, id);
-      point_at(layer, id, slot ? slot->address : nullptr);
-    }
+    for (int id = 0; id < experts_; ++id) point_at(layer, id, cached(layer, id));
   }
 }
 

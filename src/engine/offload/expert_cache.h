@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -34,14 +35,16 @@ struct ExpertTraffic {
 /// Copies of some offloaded experts on the device, and address tables that stand in for the
 /// model's. An entry leads to the same bytes whether they are in a slot or in pinned memory, so no
 /// result depends on what is cached. Mapped experts have no entry until they are cached or staged.
+/// Slots are lent to prefill, as scratch or for staging, and stay vacant until they are refilled.
 /// Except for stream(), a change waits for the steps queued before it, and is complete on return.
 class ExpertCache {
  public:
-  /// The device memory that it takes.
-  static size_t bytes(const Model& model, const Capacity& capacity);
+  /// The device memory that it allocates, given the sizes of its shared ranges.
+  static size_t bytes(const Model& model, const Capacity& capacity,
+                      std::vector<size_t> shared = {});
 
-  /// `backend` and `model` must outlive it.
-  ExpertCache(Backend& backend, const Model& model, const Capacity& capacity);
+  /// It fills `shared` before memory of its own. That, `backend` and `model` must outlive it.
+  ExpertCache(Backend& backend, const Model& model, const Capacity& capacity, ByteRanges shared);
 
   bool is_mapped() const { return readers_ != nullptr; }
   int layers() const { return static_cast<int>(layers_.size()); }
@@ -56,18 +59,24 @@ class ExpertCache {
   void end_step();
   ExpertTraffic& traffic() { return traffic_; }
 
+  /// Vacates the slots in memory that a step is about to write.
+  void lend(const ByteRanges& ranges);
+  /// Vacates the first slots, to make one bank for stage() or two for stream(). Mapped experts,
+  /// which every step stages, have a bank of their own for a whole layer.
+  void open_banks(int count);
   /// Brings the experts that a layer has chosen to the device, as far as there is room, until the
-  /// next call. The room is borrowed from the first slots, and the policy never hears of it. Mapped
-  /// experts, which every step stages, have room of their own for a whole layer.
+  /// next call. The policy never hears of it.
   void stage(int layer, std::span<const int32_t> ids);
   /// Starts bringing all of a layer's experts by Backend::copy_aside. They stay until the call
-  /// after the next, which takes twice the room.
+  /// after the next.
   void stream(int layer);
   bool can_stream() const { return !banks_[1].empty(); }
-  /// Refills the borrowed slots, at the end of a step that staged or streamed.
-  void unstage();
+  /// Ends a step that staged or streamed.
+  void close_banks();
+  /// Fills the vacant slots, which overwrites what prefill left in shared memory.
+  void refill();
 
-  /// Refills every slot if a copy failed, or a staged step did. Must come before each step.
+  /// Vacates every slot if a copy failed, or a staged step did. Must come before each step.
   void mend();
 
  private:
@@ -75,8 +84,9 @@ class ExpertCache {
   using Bank = std::vector<std::byte*>;
 
   struct Slot {
-    std::byte* address;
-    size_t offset;  ///< in `memory_`
+    std::byte* address = nullptr;
+    size_t offset = SIZE_MAX;  ///< in `memory_`, unless it is in shared memory
+    bool is_filled = false;
   };
 
   /// Layers whose experts have one size share their slots.
@@ -92,22 +102,26 @@ class ExpertCache {
   };
 
   void form_pools(int cached);
-  void lay_out(Pieces& memory);
-  void borrow_banks(Pieces memory, int cached);
-  /// Brings experts to a bank in this order, but for those whose slots are not lent.
+  void lay_out(Pieces& memory, int cached);
+  void place_banks(Pieces memory);
+  /// Brings experts to a bank in this order, but for those that are in their slots.
   void berth(int layer, std::span<const int> ids, const Bank& bank);
-  /// Refills the slots that start within so many bytes.
-  void refill(size_t bytes);
+  /// Vacates the slots for which is_lent(slot, its size) holds.
+  void vacate(const std::function<bool(const Slot&, size_t)>& is_lent);
+  /// Comes before the host's tables change, since queued copies may still be reading them.
+  void finish_copies();
 
   size_t entry(int layer, int stack, int id) const;
   const void** host_tables() const { return reinterpret_cast<const void**>(host_tables_.get()); }
   const void* const* tables() const { return reinterpret_cast<const void**>(tables_.get()); }
-  const Slot* slot_of(int layer, int id) const;
+  /// Null unless the expert is in a slot now.
+  const std::byte* cached(int layer, int id) const;
 
   // These take effect at commit().
   void point_at(int layer, int id, const std::byte* copy);
   void fetch(int layer, int id, std::byte* to);
-  void fill(const Pool& pool, int slot);
+  void point_at(const Pool& pool, int expert, const std::byte* copy);
+  void fill(Pool& pool, int slot);
   void point_at_slots();
   Transfer table_transfer(int first_layer, int layer_count) const;
   void commit(int first_layer, int layer_count);
@@ -120,13 +134,14 @@ class ExpertCache {
   std::vector<Member> layers_;
   std::array<Bank, 2> banks_;
   std::array<size_t, 2> bank_ends_{};  ///< how much of the slots' memory they borrow
-  size_t lent_bytes_ = 0;              ///< by the banks that are in use
+  ByteRanges shared_;
   Pieces memory_;
   Buffer tables_, host_tables_;  ///< [layer, stack, expert]
   std::vector<Transfer> transfers_;
   std::vector<Placement> placements_;    ///< of mapped experts
   std::unique_ptr<ThreadPool> readers_;  ///< of mapped experts
-  bool is_sound_ = false;  ///< the slots and the device's tables are as the policies have them
+  bool is_sound_ = false;  ///< the device's tables lead to the filled slots, and no further
+  bool has_vacancies_ = false;
   ExpertTraffic traffic_;
 };
 

@@ -14,6 +14,34 @@ constexpr int kStagedRowsPerExpert = 8;
 /// in overlap than it wastes.
 constexpr int kStreamedRowsPerExpert = 64;
 
+/// What a step is made from.
+struct StepSource {
+  Backend& backend;
+  ExpertCache& cache;
+  std::span<const Op> ops;
+  std::span<std::byte> scratch;
+  std::byte* workspace;
+};
+
+/// Leaves the kernels to read cold experts across the link.
+class DirectStep final : public Executable {
+ public:
+  explicit DirectStep(const StepSource& source)
+      : cache_(source.cache),
+        written_{source.scratch, {source.workspace, source.backend.workspace_bytes(source.ops)}},
+        executable_(source.backend.compile(source.ops, source.workspace)) {}
+
+  void run() override {
+    cache_.lend(written_);
+    executable_->run();
+  }
+
+ private:
+  ExpertCache& cache_;
+  ByteRanges written_;
+  std::unique_ptr<Executable> executable_;
+};
+
 /// A step in parts, each of which but the last ends where an offloaded layer has been routed.
 struct StepParts {
   struct Part {
@@ -24,27 +52,36 @@ struct StepParts {
 
   std::vector<Part> routed;
   std::unique_ptr<Executable> rest;
+  ByteRanges written;
 
-  StepParts(Backend& backend, const ExpertCache& cache, std::span<const Op> ops, void* workspace) {
-    auto first = ops.begin();
-    for (auto op = first; op != ops.end(); ++op) {
+  explicit StepParts(const StepSource& source) {
+    size_t workspace_bytes = 0;
+    const auto compile = [&](std::span<const Op> part) {
+      workspace_bytes = std::max(workspace_bytes, source.backend.workspace_bytes(part));
+      return source.backend.compile(part, source.workspace);
+    };
+    auto first = source.ops.begin();
+    for (auto op = first; op != source.ops.end(); ++op) {
       const auto* experts = std::get_if<Experts>(&*op);
-      const int layer = experts ? cache.layer_of(experts->routed) : -1;
+      const int layer = experts ? source.cache.layer_of(experts->routed) : -1;
       if (layer < 0) continue;
-      routed.push_back({backend.compile({first, op}, workspace), layer, experts->ids});
+      routed.push_back({compile({first, op}), layer, experts->ids});
       first = op;
     }
-    rest = backend.compile({first, ops.end()}, workspace);
+    rest = compile({first, source.ops.end()});
+    written = {source.scratch, {source.workspace, workspace_bytes}};
   }
 };
 
 /// Waits after each router, while the experts that it chose are brought over.
 class StagedStep final : public Executable {
  public:
-  StagedStep(Backend& backend, ExpertCache& cache, std::span<const Op> ops, void* workspace)
-      : backend_(backend), cache_(cache), parts_(backend, cache, ops, workspace) {}
+  explicit StagedStep(const StepSource& source)
+      : backend_(source.backend), cache_(source.cache), parts_(source) {}
 
   void run() override {
+    cache_.lend(parts_.written);
+    cache_.open_banks(1);
     for (const auto& [executable, layer, ids] : parts_.routed) {
       executable->run();
       ids_.resize(size_t{1} * ids.rows * ids.cols);
@@ -52,7 +89,7 @@ class StagedStep final : public Executable {
       cache_.stage(layer, ids_);
     }
     parts_.rest->run();
-    cache_.unstage();
+    cache_.close_banks();
   }
 
  private:
@@ -65,10 +102,12 @@ class StagedStep final : public Executable {
 /// Copies a layer's experts during the part that leads up to them.
 class StreamedStep final : public Executable {
  public:
-  StreamedStep(Backend& backend, ExpertCache& cache, std::span<const Op> ops, void* workspace)
-      : backend_(backend), cache_(cache), parts_(backend, cache, ops, workspace) {}
+  explicit StreamedStep(const StepSource& source)
+      : backend_(source.backend), cache_(source.cache), parts_(source) {}
 
   void run() override {
+    cache_.lend(parts_.written);
+    cache_.open_banks(2);
     for (const StepParts::Part& part : parts_.routed) {
       backend_.join_copies();
       part.executable->run();  // first, since asking for so many copies takes a while
@@ -76,7 +115,7 @@ class StreamedStep final : public Executable {
     }
     backend_.join_copies();
     parts_.rest->run();
-    cache_.unstage();
+    cache_.close_banks();
   }
 
  private:
@@ -87,13 +126,14 @@ class StreamedStep final : public Executable {
 
 }  // namespace
 
-Offload::Offload(Backend& backend, const Model& model, const Capacity& capacity, int32_t* routed)
+Offload::Offload(Backend& backend, const Model& model, const Capacity& capacity, int32_t* routed,
+                 ByteRanges shared)
     : backend_(backend),
       model_(model),
       moe_(model.config.moe.value()),
       cached_(capacity.cached_experts),
       routed_(routed),
-      cache_(backend, model, capacity) {}
+      cache_(backend, model, capacity, std::move(shared)) {}
 
 void Offload::impose_skew() {
   skew_.emplace(cache_.layers(), moe_.experts, moe_.experts_used, cached_);
@@ -114,23 +154,28 @@ void Offload::adapt(const StepShape& shape, std::span<Op> ops) const {
 }
 
 std::unique_ptr<Executable> Offload::compile(const StepShape& shape, std::span<const Op> ops,
-                                             void* workspace) {
+                                             std::span<std::byte> scratch, std::byte* workspace) {
   const bool is_prompt = shape.phase == Phase::kPrefill && shape.pass == Pass::kTrunk;
   const int rows_per_expert = is_prompt ? shape.rows * moe_.experts_used / moe_.experts : 0;
-  if (rows_per_expert < kStagedRowsPerExpert) return compile(ops, workspace);
+  if (rows_per_expert < kStagedRowsPerExpert) return compile(ops, scratch, workspace);
+  const StepSource source{backend_, cache_, ops, scratch, workspace};
   if (rows_per_expert >= kStreamedRowsPerExpert && cache_.can_stream()) {
-    return std::make_unique<StreamedStep>(backend_, cache_, ops, workspace);
+    return std::make_unique<StreamedStep>(source);
   }
-  return std::make_unique<StagedStep>(backend_, cache_, ops, workspace);
+  return std::make_unique<StagedStep>(source);
 }
 
-std::unique_ptr<Executable> Offload::compile(std::span<const Op> ops, void* workspace) {
-  if (!cache_.is_mapped()) return backend_.compile(ops, workspace);
-  return std::make_unique<StagedStep>(backend_, cache_, ops, workspace);
+std::unique_ptr<Executable> Offload::compile(std::span<const Op> ops, std::span<std::byte> scratch,
+                                             std::byte* workspace) {
+  const StepSource source{backend_, cache_, ops, scratch, workspace};
+  if (cache_.is_mapped()) return std::make_unique<StagedStep>(source);
+  return std::make_unique<DirectStep>(source);
 }
 
 void Offload::prepare(const StepShape& shape) {
   cache_.mend();
+  // Until then, later passes need what the trunk left in scratch, and later chunks need the room.
+  if (shape.phase == Phase::kDecode) cache_.refill();
   const auto [first, end] = kept_layers(shape);
   unlearned_ = first < end ? std::optional(shape) : std::nullopt;
   if (!skew_ || !unlearned_) return;

@@ -13,23 +13,26 @@
 namespace godwit {
 
 /// Runs steps over a cache of experts. Decode steps teach the cache what to hold. Prefill steps
-/// leave it as it was, and long ones bring each layer's experts to the device before using them.
+/// only borrow from it, and long ones bring each layer's experts to the device before using them.
 class Offload {
  public:
-  /// `routed` is StepMemory's. `backend` and `model` must outlive this.
-  Offload(Backend& backend, const Model& model, const Capacity& capacity, int32_t* routed);
+  /// `routed` is StepMemory's. For the others, see ExpertCache.
+  Offload(Backend& backend, const Model& model, const Capacity& capacity, int32_t* routed,
+          ByteRanges shared);
 
   ExpertTraffic& traffic() { return cache_.traffic(); }
+  void refill() { cache_.refill(); }
   /// From now on, decode steps that are adapted use made-up choices in place of their routers'.
   void impose_skew();
 
   /// Makes a step use the cache and, if it decodes, keep each layer's choices.
   void adapt(const StepShape& shape, std::span<Op> ops) const;
-  /// For adapted ops. The result refers to this object.
+  /// For adapted ops whose tensors lie in `scratch`. The result refers to this object.
   std::unique_ptr<Executable> compile(const StepShape& shape, std::span<const Op> ops,
-                                      void* workspace);
+                                      std::span<std::byte> scratch, std::byte* workspace);
   /// The same for any run of them. It stages only experts that kernels cannot reach otherwise.
-  std::unique_ptr<Executable> compile(std::span<const Op> ops, void* workspace);
+  std::unique_ptr<Executable> compile(std::span<const Op> ops, std::span<std::byte> scratch,
+                                      std::byte* workspace);
 
   /// Comes before each step is queued.
   void prepare(const StepShape& shape);
