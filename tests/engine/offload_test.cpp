@@ -201,10 +201,13 @@ void expect_resident_long_replies(Backend& backend, const std::vector<Setting>& 
 
 TEST(Offload, ALongChunkStreamsIfTwoLayersFit) {
   Card card;
-  expect_resident_long_replies(card, {{4, 5}});
-  EXPECT_EQ(card.traffic.copies_aside, 0);
-  expect_resident_long_replies(card, {{4, 11}, {4, 15}});
-  EXPECT_GT(card.traffic.copies_aside, 0);
+  for (const int cached : {5, 11, 15}) {
+    Rig rig(card, *mixed_checkpoint(), {4, cached}, kLongChunks);
+    card.traffic = {};
+    prefill(rig.engine, {0, RandomTokens(512).take(384)});
+    EXPECT_EQ(card.traffic.copies_aside > 0, cached > 5) << cached;
+  }
+  expect_resident_long_replies(card, {{4, 5}, {4, 11}, {4, 15}});
 }
 
 TEST(Offload, ExpertsInScratchMakeWayForPrefill) {
@@ -261,8 +264,8 @@ TEST(Offload, AFailedCopySpoilsNoLaterReply) {
   const auto checkpoint = mixed_checkpoint();
   Rig resident(card, *checkpoint, {}, {.slots = 2});
   const std::vector<Reply> expected = serve(resident.engine, 4);
-  // The prefill stages three layers and then refills their slots. The next copy is decoding's.
-  for (const int good_copies : {1, 3, 4}) {
+  // Copies vacate slots, stage three layers, end the step, refill the slots, and then make moves.
+  for (const int good_copies : {0, 2, 4, 5, 6, 7}) {
     SCOPED_TRACE(good_copies);
     Rig rig(card, *checkpoint, {3, 8}, {.slots = 2});
     const auto read_and_decode = [&] {
@@ -314,6 +317,31 @@ TEST(Offload, CountsWhatKernelsFindAndLearnsASkew) {
   EXPECT_EQ(rig.traffic().hits, card.traffic.near);
   EXPECT_EQ(rig.traffic().misses, card.traffic.far);
   EXPECT_GT(rig.traffic().hit_rate(), 0.75);
+}
+
+TEST(Offload, MovesRunBesideDecodingAndGiveWayToPrefill) {
+  Card card;
+  const auto checkpoint = mixed_checkpoint();
+  Rig resident(card, *checkpoint, {}, {.drafts = 0});
+  Rig rig(card, *checkpoint, {.offloaded_layers = 3, .cached_experts = 4, .shares_scratch = true},
+          {.drafts = 0});
+  RandomTokens deck(512);
+  int interrupted = 0;
+  // A prompt comes as soon as a move is chosen, or when its copy has begun.
+  for (int step = 0; step < 200; ++step) {
+    const size_t moved = rig.traffic().moved_bytes;
+    const int32_t token = step / 25;
+    ASSERT_EQ(decode(rig.engine, 0, token), decode(resident.engine, 0, token));
+    if (rig.traffic().moved_bytes == moved || ++interrupted % 3 == 0) continue;
+    const Tokens prompt = deck.take(64);
+    for (Engine* engine : {&rig.engine, &resident.engine}) {
+      engine->rewind(0, 0);
+      if (interrupted % 3 == 1) prefill(*engine, {0, std::span(prompt).first(1)});
+      prefill(*engine, {0, prompt});
+    }
+  }
+  EXPECT_GE(interrupted, 3);
+  EXPECT_GT(card.traffic.copies_aside, 0);
 }
 
 TEST(Offload, TheDraftHeadsExpertsAreCachedToo) {
@@ -530,7 +558,9 @@ class FullSizePolicy : public testing::Test {
       for (int layer = 0; auto& [layers, bytes, policy] : pools) {
         for (int member = 0; member < layers; ++member) {
           draw(layer++, ids);
-          traffic.add(policy.note(member, ids), bytes);
+          for (const int32_t id : policy.note(member, ids)) {
+            traffic.add(policy.slot_of(member * kExperts + id) != ExpertPolicy::kNoSlot, bytes);
+          }
         }
         const size_t moves = policy.end_step().size();
         EXPECT_LE(moves, layers * ExpertPolicy::kStepsPerRound);

@@ -78,6 +78,13 @@ ExpertCache::ExpertCache(Backend& backend, const Model& model, const Capacity& c
   refill();
 }
 
+ExpertCache::~ExpertCache() {
+  try {
+    finish_copies();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a device that has failed copies no more
+  }
+}
+
 void ExpertCache::form_pools(int cached) {
   std::map<size_t, std::vector<int>> by_size;
   for (int layer = 0; layer < layers(); ++layer) {
@@ -143,20 +150,49 @@ void ExpertCache::redirect(int layer, SwiGlu<ExpertWeights>& experts) const {
 
 void ExpertCache::note(int layer, std::span<const int32_t> ids) {
   Pool& pool = pools_[layers_[layer].pool];
-  traffic_.add(pool.policy.note(layers_[layer].index, ids), pool.expert_bytes);
+  for (const int32_t id : pool.policy.note(layers_[layer].index, ids)) {
+    traffic_.add(cached(layer, id) != nullptr, pool.expert_bytes);
+  }
 }
 
 void ExpertCache::end_step() {
+  start_moves();
   is_sound_ = false;
-  const size_t moved_before = traffic_.moved_bytes;
+  bool has_changed = !arrivals_.empty();
+  if (has_changed) backend_.join_copies();
+  for (const auto [pool, slot] : std::exchange(arrivals_, {})) {
+    pool->slots[slot].is_filled = true;
+    point_at(*pool, pool->policy.occupants()[slot], pool->slots[slot].address);
+  }
   for (Pool& pool : pools_) {
     for (const ExpertPolicy::Move& move : pool.policy.end_step()) {
+      pool.slots[move.slot].is_filled = false;
       point_at(pool, move.evicted, nullptr);
-      fill(pool, move.slot);
+      arrivals_.push_back({&pool, move.slot});
       traffic_.moved_bytes += pool.expert_bytes;
+      has_changed = true;
     }
   }
-  if (traffic_.moved_bytes > moved_before) commit(0, layers());
+  if (is_mapped() && has_changed) {  // its steps pause for copies anyway
+    for (const auto [pool, slot] : std::exchange(arrivals_, {})) fill(*pool, slot);
+    commit(0, layers());
+  } else if (has_changed) {
+    const auto [to, from, bytes] = table_transfer(0, layers());
+    backend_.upload(to, from, bytes);
+    if (!arrivals_.empty()) backend_.join_copies();
+  }
+  have_moves_started_ = arrivals_.empty();
+  is_sound_ = true;
+}
+
+void ExpertCache::start_moves() {
+  if (std::exchange(have_moves_started_, true)) return;
+  is_sound_ = false;
+  for (const auto [pool, slot] : arrivals_) {
+    const int expert = pool->policy.occupants()[slot];
+    copy(pool->layers[expert / experts_], expert % experts_, pool->slots[slot].address);
+  }
+  backend_.copy_aside(std::exchange(transfers_, {}));
   is_sound_ = true;
 }
 
@@ -171,6 +207,7 @@ void ExpertCache::open_banks(int count) {
 
 void ExpertCache::vacate(const std::function<bool(const Slot&, size_t)>& is_lent) {
   mend();
+  if (!arrivals_.empty()) finish_copies();
   for (Pool& pool : pools_) {
     for (int index = 0; Slot& slot : pool.slots) {
       const int expert = pool.policy.occupants()[index++];
@@ -246,6 +283,8 @@ void ExpertCache::mend() {
 }
 
 void ExpertCache::finish_copies() {
+  has_vacancies_ |= !std::exchange(arrivals_, {}).empty();
+  have_moves_started_ = true;
   backend_.join_copies();
   backend_.copy_all({});
 }
@@ -277,6 +316,10 @@ void ExpertCache::point_at(const Pool& pool, int expert, const std::byte* copy) 
 
 void ExpertCache::fetch(int layer, int id, std::byte* to) {
   point_at(layer, id, to);
+  copy(layer, id, to);
+}
+
+void ExpertCache::copy(int layer, int id, std::byte* to) {
   for (const LayerExperts::Stack& stack : model_.experts[layer].stacks) {
     if (is_mapped()) {
       placements_.push_back({ready_to_pack(stack.mapped[id], stack.type, *readers_), to});

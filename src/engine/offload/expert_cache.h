@@ -21,10 +21,9 @@ struct ExpertTraffic {
   size_t missed_bytes = 0;  ///< read by kernels across the link
   size_t moved_bytes = 0;   ///< copied into the cache
 
-  void add(ExpertPolicy::Uses uses, size_t expert_bytes) {
-    hits += uses.hits;
-    misses += uses.misses;
-    missed_bytes += uses.misses * expert_bytes;
+  void add(bool is_hit, size_t expert_bytes) {
+    ++(is_hit ? hits : misses);
+    if (!is_hit) missed_bytes += expert_bytes;
   }
   size_t link_bytes() const { return missed_bytes + moved_bytes; }
   double hit_rate() const {
@@ -36,7 +35,8 @@ struct ExpertTraffic {
 /// model's. An entry leads to the same bytes whether they are in a slot or in pinned memory, so no
 /// result depends on what is cached. Mapped experts have no entry until they are cached or staged.
 /// Slots are lent to prefill, as scratch or for staging, and stay vacant until they are refilled.
-/// Except for stream(), a change waits for the steps queued before it, and is complete on return.
+/// Except for moves and stream(), a change waits for the steps queued before it, and is complete on
+/// return.
 class ExpertCache {
  public:
   /// The device memory that it allocates, given the sizes of its shared ranges.
@@ -45,6 +45,9 @@ class ExpertCache {
 
   /// It fills `shared` before memory of its own. That, `backend` and `model` must outlive it.
   ExpertCache(Backend& backend, const Model& model, const Capacity& capacity, ByteRanges shared);
+  ExpertCache(const ExpertCache&) = delete;
+  ExpertCache& operator=(const ExpertCache&) = delete;
+  ~ExpertCache();
 
   bool is_mapped() const { return readers_ != nullptr; }
   int layers() const { return static_cast<int>(layers_.size()); }
@@ -55,8 +58,12 @@ class ExpertCache {
 
   /// Takes note of what a layer chose in a decode step.
   void note(int layer, std::span<const int32_t> ids);
-  /// Makes the moves that the policy asks for.
+  /// Empties the slots that the policy reassigns, and takes those that it reassigned last time into
+  /// use. The step must be over.
   void end_step();
+  /// Copies the new occupants beside the step that was just queued, which leaves the link idle
+  /// between its misses.
+  void start_moves();
   ExpertTraffic& traffic() { return traffic_; }
 
   /// Vacates the slots in memory that a step is about to write.
@@ -97,6 +104,11 @@ class ExpertCache {
     std::vector<Slot> slots;
   };
 
+  struct Arrival {
+    Pool* pool;
+    int slot;
+  };
+
   struct Member {
     int pool, index;
   };
@@ -108,7 +120,8 @@ class ExpertCache {
   void berth(int layer, std::span<const int> ids, const Bank& bank);
   /// Vacates the slots for which is_lent(slot, its size) holds.
   void vacate(const std::function<bool(const Slot&, size_t)>& is_lent);
-  /// Comes before the host's tables change, since queued copies may still be reading them.
+  /// Comes before the host's tables change, since queued copies may still be reading them. Slots
+  /// that were being filled stay vacant.
   void finish_copies();
 
   size_t entry(int layer, int stack, int id) const;
@@ -121,6 +134,7 @@ class ExpertCache {
   void point_at(int layer, int id, const std::byte* copy);
   void fetch(int layer, int id, std::byte* to);
   void point_at(const Pool& pool, int expert, const std::byte* copy);
+  void copy(int layer, int id, std::byte* to);
   void fill(Pool& pool, int slot);
   void point_at_slots();
   Transfer table_transfer(int first_layer, int layer_count) const;
@@ -138,6 +152,8 @@ class ExpertCache {
   Pieces memory_;
   Buffer tables_, host_tables_;  ///< [layer, stack, expert]
   std::vector<Transfer> transfers_;
+  std::vector<Arrival> arrivals_;  ///< slots that are being filled
+  bool have_moves_started_ = true;
   std::vector<Placement> placements_;    ///< of mapped experts
   std::unique_ptr<ThreadPool> readers_;  ///< of mapped experts
   bool is_sound_ = false;  ///< the device's tables lead to the filled slots, and no further

@@ -29,17 +29,16 @@ ExpertPolicy::ExpertPolicy(int layers, int experts, int cached)
   }
 }
 
-ExpertPolicy::Uses ExpertPolicy::note(int layer, std::span<const int32_t> ids) {
-  Uses uses;
+std::span<const int32_t> ExpertPolicy::note(int layer, std::span<const int32_t> ids) {
+  used_.clear();
   seen_.assign(experts_, false);
   for (const int32_t id : ids) {
     if (seen_.at(id)) continue;
     seen_[id] = true;
-    const int expert = layer * experts_ + id;
-    ++counts_[expert];
-    ++(slots_[expert] == kNoSlot ? uses.misses : uses.hits);
+    used_.push_back(id);
+    ++counts_[layer * experts_ + id];
   }
-  return uses;
+  return used_;
 }
 
 std::span<const ExpertPolicy::Move> ExpertPolicy::end_step() {

@@ -21,10 +21,6 @@ class ExpertPolicy {
     int expert, evicted, slot;
   };
 
-  struct Uses {
-    int hits = 0, misses = 0;
-  };
-
   /// Starts with the first `cached` experts of each layer.
   ExpertPolicy(int layers, int experts, int cached);
 
@@ -33,7 +29,8 @@ class ExpertPolicy {
   std::span<const int> occupants() const { return occupants_; }
 
   /// Takes note of a layer's choices in one step. Rows that share an expert use it once.
-  Uses note(int layer, std::span<const int32_t> ids);
+  /// Returns the ids without repeats, valid until the next call.
+  std::span<const int32_t> note(int layer, std::span<const int32_t> ids);
   /// The moves to make now, valid until the next call. No expert or slot is in two of them.
   std::span<const Move> end_step();
 
@@ -46,6 +43,7 @@ class ExpertPolicy {
   int64_t steps_ = 0;
 
   std::vector<bool> seen_;
+  std::vector<int32_t> used_;
   std::vector<int> risers_, fallers_;
   std::vector<Move> moves_;
 };

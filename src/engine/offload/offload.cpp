@@ -34,6 +34,7 @@ class DirectStep final : public Executable {
   void run() override {
     cache_.lend(written_);
     executable_->run();
+    cache_.start_moves();
   }
 
  private:
