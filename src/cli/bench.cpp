@@ -155,6 +155,8 @@ void bench(const BenchOptions& options) {
   require(!options.check || !plan.capacity.maps_experts,
           "--check needs enough host memory to pin the experts");
 
+  const double link_rate =
+      plan.offloaded > 0 ? measure_link(backend, plan.total() - plan.reserve) : 0;
   const size_t free_at_start = backend.free_bytes() + backend.overhead_bytes();
   const Stopwatch loading;
   const Model model = planned.load(plan);
@@ -166,6 +168,10 @@ void bench(const BenchOptions& options) {
                            {"batch", timings.batch},
                            {"prefill_tokens", timings.prefill_tokens},
                            {"decode_tokens", timings.decode_tokens}};
+  if (plan.offloaded > 0) {
+    show(fmt::format("the link from the host gives {:.1f} GB/s\n", link_rate / 1e9));
+    common["link_bytes_per_s"] = link_rate;
+  }
   if (options.check) {
     common["check_error"] = check(backend, model, plan, *checkers);
   }

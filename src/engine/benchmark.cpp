@@ -201,6 +201,24 @@ int64_t BenchmarkOptions::extra_cache_tokens() const {
   return (batch - 1) * round_up(length, kPageTokens);
 }
 
+double measure_link(Backend& backend, size_t room) {
+  constexpr size_t kBlockBytes = size_t{64} << 20;
+  constexpr int kCopies = 8;
+  const size_t bytes = std::min(room, kBlockBytes);
+  const Buffer from = backend.allocate_pinned(bytes);
+  const Buffer to = backend.allocate(bytes);
+  const Transfer block{to.get(), from.get(), bytes};
+  const auto time_copies = [&] {
+    const Stopwatch watch;
+    for (int i = 0; i < kCopies; ++i) backend.copy_aside({&block, 1});
+    backend.join_copies();
+    backend.copy_all({});
+    return watch.seconds();
+  };
+  time_copies();  // an idle link runs slower
+  return static_cast<double>(kCopies * bytes) / time_copies();
+}
+
 void run_benchmark(Engine& engine, const BenchmarkOptions& options,
                    const std::function<void(const Rates&)>& report, const Progress& progress) {
   Benchmark benchmark(engine, options);

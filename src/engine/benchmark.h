@@ -46,6 +46,9 @@ struct Rates {
   std::vector<DepthCheck> checks;
 };
 
+/// Bytes a second, when pinned memory is copied to the device in blocks of at most `room` bytes.
+double measure_link(Backend& backend, size_t room);
+
 /// Reports each depth in ascending order. `progress` follows the prefill that leads to a depth.
 void run_benchmark(Engine& engine, const BenchmarkOptions& options,
                    const std::function<void(const Rates&)>& report, const Progress& progress = {});

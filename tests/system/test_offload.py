@@ -40,3 +40,4 @@ def test_a_limit_offloads_experts(godwit: Path, shared: Path, device: str) -> No
     (report,) = json.loads(call(godwit, "bench", *options, *timing, "--json").stdout)
     assert 0 < report["expert_hit_rate"] < 1
     assert 0 < report["link_bytes_per_token"] < 3 * MIB
+    assert report["link_bytes_per_s"] > 0
