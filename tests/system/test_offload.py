@@ -36,8 +36,40 @@ def test_a_limit_offloads_experts(godwit: Path, shared: Path, device: str) -> No
     listing = call(godwit, "inspect", *options).stdout
     assert "3.0 MiB on the host, pinned: the experts of 4 layers" in listing
     assert re.search("embedding +1.0 MiB on the host, pinned", listing)
-    assert "if 50% of experts are cached" in listing
+    assert re.search("shared +.* of scratch and workspace", listing)
+    cached = int(re.findall(r"cached experts +(\d) of each such layer's 8", listing)[0])
+    assert 4 <= cached < 8
+    assert f"if {cached / 8:.0%} of experts are cached" in listing
     (report,) = json.loads(call(godwit, "bench", *options, *timing, "--json").stdout)
     assert 0 < report["expert_hit_rate"] < 1
     assert 0 < report["link_bytes_per_token"] < 3 * MIB
     assert report["link_bytes_per_s"] > 0
+
+
+@pytest.mark.parametrize("device", ["cuda", "vulkan"], indirect=True)
+def test_a_limit_changes_no_token(godwit: Path, shared: Path, device: str) -> None:
+    model = ["-m", shared / "models" / "tiny-flash-next", "--device", device, "--ctx", 16]
+    options = [*model, "--draft", 0]
+    total = float(re.findall(r"total +([\d.]+) MiB", call(godwit, "inspect", *options).stdout)[0])
+    reply = ["run", *options, "--raw", "-p", "Once upon a", "-n", 6, "--seed", 1]
+    limit = ["--gpu-memory", f"{total - 2.3}M"]
+    assert "cached experts" in call(godwit, "inspect", *options, *limit).stdout
+    whole, offloaded = call(godwit, *reply), call(godwit, *reply, *limit)
+    assert "warning" not in offloaded.stderr
+    assert offloaded.stdout == whole.stdout != ""
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_the_context_counts_against_a_limit(godwit: Path, shared: Path, device: str) -> None:
+    options = ["-m", shared / "models" / "tiny-flash-next", "--device", device, "--ctx", 16]
+    timing = ["bench", *options, "-p", 0, "-n", 2, "--json"]
+    done = call(godwit, *timing, "--gpu-memory", "1G")
+    assert "warning" not in done.stderr
+    # The model takes 16 MiB, staging 64, and a context at least 100.
+    assert json.loads(done.stdout)[0]["peak_bytes"] > 180 * MIB
+
+    # A limit that leaves too little for this driver gets a warning.
+    listing = call(godwit, "inspect", *options).stdout
+    reserve = float(re.findall(r"reserve +([\d.]+) MiB", listing)[0])
+    small = call(godwit, *timing, "--gpu-memory", "600M")
+    assert reserve < 600 or "only 600.0 MiB is available" in small.stderr
