@@ -280,6 +280,7 @@ def export(
     joined=False,
     head=None,
     omit=(),
+    vectors=(),
     **splitting,
 ):
     """Writes `out`. `encode(name, values)` gives each matrix's data and type; the default is F32.
@@ -287,6 +288,7 @@ def export(
     `edit(writer)` adds to the metadata, and `splitting` goes to gguf.GGUFWriter. The draft head is
     left out unless `head` is "inside", or "alone" for a sidecar. `joined` leaves whole the
     matrices that llama.cpp may split, and the tensors in `omit` are encoded but not written.
+    Vectors and convolutions are encoded too if their names contain one of `vectors`.
     """
     outer = json.loads((folder / "config.json").read_text())
     config = outer.get("text_config", outer)
@@ -310,7 +312,8 @@ def export(
         tensors |= {gguf_name(key, table): value for key, value in converted.items()}
     for name, values in tensors.items():
         data, kind = np.ascontiguousarray(values), Type.F32
-        if encode and data.ndim > 1 and "conv1d" not in name:
+        is_matrix = data.ndim > 1 and "conv1d" not in name
+        if encode and (is_matrix or any(part in name for part in vectors)):
             data, kind = encode(name, data)
         if name not in omit:
             writer.add_tensor(name, data, raw_dtype=kind)

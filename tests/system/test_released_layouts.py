@@ -1,6 +1,7 @@
 """A small model in the layout and the mix of types of each released Qwen3.8-Flash-Next GGUF."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import re
@@ -13,7 +14,6 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from checkpoints import assert_exact, godwit_logits, reference, row_errors, run_eval
-from gguf_export import export
 from mock_hub import MockHub
 from weight_types import Q2_0, Type, block_weights, dequantize, random_weights
 
@@ -21,6 +21,8 @@ TABLE = "per_layer_token_embd.weight"
 SIDECAR = "MTP/mtp-Qwen3.8-Flash-Next-shared-Q8_0.gguf"
 TABLE_SIDECAR = "Qwen3.8-Flash-Next-PLE-Q4_1.gguf"
 Q4_K_XL = "UD-Q4_K_XL/Qwen3.8-Flash-Next-UD-Q4_K_XL"
+
+export = functools.partial(gguf_export.export, vectors=("gate_inp_shexp", "ple_conv1d"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Layout:
     embedding: tuple = (Type.Q8_0,)
     output: tuple = (Type.Q8_0,)
     table: tuple = (Type.IQ4_NL,)
+    gates: Type = Type.F32  # routers, injections, alpha and beta
+    ple_conv: Type = Type.F32
     head: str | None = None  # "inside", or "alone" for a sidecar
     pads_down: bool = False
     table_apart: bool = False
@@ -41,7 +45,16 @@ class Layout:
 
 
 DS4 = {"mixers": (Type.F16,), "embedding": (Type.BF16,), "table": (Type.BF16,), "head": "inside"}
-GSQ_DENSE = (Type.Q2_K, Type.Q3_K, Type.IQ4_XS, Type.IQ3_S, Type.Q5_K, Q2_0, Type.IQ4_NL)
+GSQ = {
+    "dense": (
+        *(Type.Q2_K, Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.IQ4_XS, Type.IQ3_S),
+        *(Q2_0, Type.IQ4_NL, Type.Q4_0, Type.Q5_0, Type.BF16),
+    ),
+    "mixers": (Type.BF16,),
+    "output": (Type.Q5_K,),
+    "gates": Type.BF16,
+    "ple_conv": Type.F16,
+}
 LAYOUTS = {
     "UD-Q4_K_XL": Layout((Type.Q4_K, Type.Q5_K), (Type.Q5_1, Type.Q8_0), head="alone"),
     "UD-IQ4_XS": Layout((Type.IQ3_S, Type.IQ4_XS), (Type.IQ4_NL, Type.Q8_0), output=(Type.Q6_K,)),
@@ -50,8 +63,12 @@ LAYOUTS = {
     "UD-IQ1_S": Layout(
         (Type.IQ1_S, Type.IQ2_XXS), (Type.IQ4_NL,), (Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q8_0)
     ),
-    "GSQ-RCO": Layout((Q2_0, Type.IQ2_XS, Type.IQ3_XXS), (Q2_0, Type.IQ4_NL), GSQ_DENSE),
-    "GSQ-RCO-Coder": Layout((Type.IQ1_M, Type.IQ2_S), (Q2_0,), GSQ_DENSE, base="256-experts"),
+    "GSQ-RCO": Layout(
+        (Q2_0, Type.IQ2_XS, Type.IQ3_XXS), (Q2_0, Type.IQ4_NL), **GSQ, embedding=(Type.IQ3_S,)
+    ),
+    "GSQ-RCO-Coder": Layout(
+        (Type.IQ1_M, Type.IQ2_S), (Q2_0,), **GSQ, embedding=(Type.Q3_K,), base="256-experts"
+    ),
     "ds4-Q4": Layout((Type.Q4_K,), (Type.MXFP4,), **DS4),
     "ds4-Q2": Layout((Type.IQ2_XXS,), (Type.Q2_K, Type.Q4_K), **DS4, pads_down=True),
     "ds4-older": Layout(
@@ -78,7 +95,9 @@ class Mixer:
 
     def stored(self, name, values):
         if re.search("gate_inp|inject|ssm_(alpha|beta)", name):
-            return values, Type.F32
+            return gguf.quantize(values, self.layout.gates), self.layout.gates
+        if "ple_conv1d" in name:
+            return gguf.quantize(values, self.layout.ple_conv), self.layout.ple_conv
         if "indexer" in name:
             return gguf.quantize(values, Type.BF16), Type.BF16
         if name not in self.chosen:
