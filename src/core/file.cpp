@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdint>
@@ -83,6 +84,17 @@ MappedFile::~MappedFile() {
 void advise_random_access(std::span<const std::byte> bytes) {
   const size_t into_page = reinterpret_cast<uintptr_t>(bytes.data()) % sysconf(_SC_PAGESIZE);
   madvise(const_cast<std::byte*>(bytes.data()) - into_page, bytes.size() + into_page, MADV_RANDOM);
+}
+
+void read_ahead(std::span<const std::byte> bytes) {
+  // One call reads no more than the disk's read-ahead window, which is this by default.
+  constexpr size_t kWindowBytes = size_t{128} << 10;
+  const size_t into_page = reinterpret_cast<uintptr_t>(bytes.data()) % sysconf(_SC_PAGESIZE);
+  std::byte* const start = const_cast<std::byte*>(bytes.data()) - into_page;
+  const size_t size = bytes.size() + into_page;
+  for (size_t at = 0; at < size; at += kWindowBytes) {
+    madvise(start + at, std::min(kWindowBytes, size - at), MADV_WILLNEED);
+  }
 }
 
 std::string read_text_file(const std::filesystem::path& path, size_t max_bytes) {

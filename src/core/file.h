@@ -25,6 +25,8 @@ class MappedFile {
 
 /// Turns off read-ahead for part of a mapping.
 void advise_random_access(std::span<const std::byte> bytes);
+/// Starts reading part of a mapping, without waiting for it.
+void read_ahead(std::span<const std::byte> bytes);
 
 inline constexpr size_t kMaxTextFileBytes = size_t{256} << 20;
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/file.h"
 
 namespace godwit {
 namespace {
@@ -322,7 +323,9 @@ void ExpertCache::fetch(int layer, int id, std::byte* to) {
 void ExpertCache::copy(int layer, int id, std::byte* to) {
   for (const LayerExperts::Stack& stack : model_.experts[layer].stacks) {
     if (is_mapped()) {
-      placements_.push_back({ready_to_pack(stack.mapped[id], stack.type, *readers_), to});
+      const StoredMatrix& matrix = stack.mapped[id];
+      if (matrix.data) read_ahead({matrix.data, static_cast<size_t>(matrix.bytes())});
+      placements_.push_back({ready_to_pack(matrix, stack.type, *readers_), to});
     } else {
       transfers_.push_back({to, stack.pinned[id], stack.bytes});
     }
