@@ -194,10 +194,10 @@ void bench(const BenchOptions& options) {
     const size_t bytes_per_token =
         model.sizes.bytes_per_token +
         state_bytes_per_token(model.config, plan.capacity.state_shape(), rates.depth);
-    // The host's free memory moves with every other process.
-    const size_t peak_bytes = backend.is_host()
-                                  ? plan.total()
-                                  : free_at_start - std::min(free_at_start, backend.free_bytes());
+    // Free memory moves with every other process: too much on the host, and a GPU's may even rise.
+    const size_t known = plan.total() - plan.reserve + backend.overhead_bytes();
+    const size_t fall = free_at_start - std::min(free_at_start, backend.free_bytes());
+    const size_t peak_bytes = backend.is_host() ? known : std::max(known, fall);
     write(table_row(rates, bytes_per_token, peak_bytes));
     report.push_back(common);
     report.back().update({{"depth", rates.depth},
