@@ -50,19 +50,21 @@ struct MemoryPlan {
 
   size_t weights = 0;  ///< but for what is offloaded
   size_t expert_cache = 0;
-  size_t cache = 0;      ///< pages
-  size_t state = 0;      ///< recurrent state, and the tables that describe a step
-  size_t scratch = 0;    ///< tensors between ops
-  size_t workspace = 0;  ///< memory within ops
-  size_t shared_scratch = 0, shared_workspace = 0;  ///< their ends: see Capacity::shares_scratch
-  size_t reserve = 0;                               ///< left to the driver and the back end
-  size_t ngram_table = 0;                           ///< on the host, and not part of total()
+  size_t cache = 0;                ///< pages
+  size_t state = 0;                ///< recurrent state, and the tables that describe a step
+  size_t scratch = 0;              ///< tensors between ops
+  size_t workspace = 0;            ///< memory within ops
+  size_t reserve = 0;              ///< left to the driver and the back end
+  size_t ngram_table = 0;          ///< on the host, and not part of total()
   size_t offloaded = 0;            ///< experts that are pinned or mapped, nor part of total()
   size_t offloaded_embedding = 0;  ///< pinned too
   size_t available = 0;            ///< on the device
+  size_t largest_piece = 0;  ///< of cache, state, scratch and workspace, as they are allocated
+
+  /// The ends of the scratch and the workspace: see Capacity::shares_scratch.
+  size_t shared_scratch = 0, shared_workspace = 0;
   /// The reserve is for the worst case. Sooner than refuse, a plan passes `available` by this much.
   size_t leeway = 0;
-  size_t largest_piece = 0;  ///< of cache, state, scratch and workspace, as they are allocated
 
   /// Those that make up total().
   std::vector<Part> parts() const;
