@@ -178,6 +178,8 @@ TEST_P(SelectorKernels, LongRows) {
   check("a small top_k", {.rows = 17, .blocks = 9003, .top_k = 3, .keys = kLongRow});
   check("past 65,536 blocks", {.blocks = 65549, .ratio = 1, .keys = kLongRow});
   check("140,001 blocks", {.rows = 2, .blocks = 140001, .ratio = 1, .heads = 2, .dim = 8});
+  check("an odd top_k past 65,536 blocks",
+        {.rows = 9, .blocks = 65547, .top_k = 37, .ratio = 1, .heads = 1, .dim = 8});
 }
 
 TEST_P(SelectorKernels, EveryPairOfTypes) {
@@ -302,17 +304,22 @@ TEST_P(SelectorKernels, MoreRowsThanTheWorkspaceHoldsAtOnce) {
   EXPECT_TRUE(block_ids(device()) == block_ids(Device::reference()));
 }
 
-/// Vulkan sizes its workspace for the capacity, and then fits three of these rows at a time.
+/// Vulkan plans for the capacity. Its workspace then holds four rows of the first at a time, and
+/// its workgroups take 256 rows of the second.
 TEST_P(SelectorKernels, AVastCapacity) {
   if (GetParam() != "vulkan") GTEST_SKIP() << "other devices may read spare blocks";
-  const Problem problem{.rows = 4, .blocks = 40, .top_k = 8};
-  const Inputs inputs(device(), problem);
-  qsa::Selector vast = inputs.selector();
-  vast.pooled.shape[0] = 1 << 23;
-  const Array scalars = Array(device(), kI32, {3})
-                            .set(std::vector{vast.pos_start.value, vast.total_tokens.value,
-                                             vast.logical_blocks.value});
-  expect_same(inputs.select(reading(vast, scalars)), Inputs(Device::reference(), problem).select());
+  for (const auto& [rows, capacity] : {std::pair{5, 1 << 23}, {1030, 1 << 16}}) {
+    SCOPED_TRACE(capacity);
+    const Problem problem{.rows = rows, .blocks = 40, .top_k = 8, .ratio = 32};
+    const Inputs inputs(device(), problem);
+    qsa::Selector vast = inputs.selector();
+    vast.pooled.shape[0] = capacity;
+    const Array scalars = Array(device(), kI32, {3})
+                              .set(std::vector{vast.pos_start.value, vast.total_tokens.value,
+                                               vast.logical_blocks.value});
+    expect_same(inputs.select(reading(vast, scalars)),
+                Inputs(Device::reference(), problem).select());
+  }
 }
 
 /// The page table is so wide that a GPU's workspace holds about 30 rows, which cuts through runs.

@@ -1,5 +1,5 @@
-// The sparse-attention selector: blocks are ranked across the whole GPU, and then rounds of picks
-// narrow each row down to its winners.
+// The sparse-attention selector: blocks are ranked across the whole GPU, and then a workgroup picks
+// each row's winners.
 #include "backends/vulkan/shaders/args/selector.h"
 
 #include "backends/vulkan/kernels/quads.h"
@@ -8,15 +8,15 @@
 namespace godwit::vulkan {
 namespace {
 
-constexpr size_t kMostRankBytes = size_t{128} << 20;
+constexpr size_t kMostRankBytes = size_t{160} << 20;
 constexpr int kMostDecodeRows = 8;  ///< of one sequence, when no phase is given
 constexpr int kDecodeThreads = 128;
+constexpr int kMatrixGroupRows = 128;
 constexpr int kScorersToFillDevice = 2048;
-constexpr int kPicksToFillDevice = 512;
 constexpr int kMostPartsOfGroup = 64;
 
-// A thread of a pick vouches for two winners, and owns one word of a segment's bits.
-static_assert(Selection::kMaxBlocks <= 2 * kMaxThreads && kSegmentItems == 32 * kMaxThreads);
+// A thread of a pick vouches for two winners, and owns one word of the items' bits.
+static_assert(Selection::kMaxBlocks <= 2 * kMaxThreads && kPickItems == 32 * kMaxThreads);
 
 uint64_t packed(const Scalar& scalar) {
   if (!scalar.is_known()) return reinterpret_cast<uintptr_t>(scalar.address);
@@ -50,8 +50,9 @@ bool is_in_pieces(const StridedVectors& vectors, int dim, std::initializer_list<
 
 /// How many workgroups share each of `down` rows of `parts`. Rows usually see far fewer blocks than
 /// they could, so a workgroup for each part would mostly have nothing to do.
-int groups_across(int down, int parts, int enough_groups) {
-  return std::clamp(ceil_div(enough_groups, down), ceil_div(parts, kMostPartsOfGroup), parts);
+int groups_across(int down, int parts) {
+  return std::clamp(ceil_div(kScorersToFillDevice, down), ceil_div(parts, kMostPartsOfGroup),
+                    parts);
 }
 
 /// A scoring kernel, and what one of its workgroups takes at a time.
@@ -60,6 +61,15 @@ struct Scorer {
   int rows, blocks;
   bool reads_halves = false;  ///< those of halve_queries()
 };
+
+bool may_be_long(const BlockSearch& search) { return search.most_blocks() > kPickItems; }
+
+/// Twice as many rows share each load of keys, if that leaves enough workgroups.
+int rows_of_matrix_group(const BlockSearch& search) {
+  const int64_t tiles = ceil_div(search.most_blocks(), kMatrixTileBlocks);
+  const bool has_enough = search.rows / (2 * kMatrixGroupRows) * tiles >= kScorersToFillDevice;
+  return has_enough ? 2 * kMatrixGroupRows : kMatrixGroupRows;
+}
 
 Scorer scorer_for(const BlockSearch& search, const Traits& traits) {
   const int key_type = static_cast<int>(search.keys.type);
@@ -82,10 +92,11 @@ Scorer scorer_for(const BlockSearch& search, const Traits& traits) {
     }
     const int threads = std::max(kMatrixTileBlocks, 4 * traits.subgroup_size);
     const int across = kMatrixTileBlocks / (threads / traits.subgroup_size) / traits.matrix_side;
+    const int rows = rows_of_matrix_group(search);
     return {{"rank_blocks_matrices",
              threads,
-             {search.page_shift, key_type, traits.matrix_side, across}},
-            kMatrixGroupRows,
+             {search.page_shift, key_type, traits.matrix_side, across, rows}},
+            rows,
             kMatrixTileBlocks,
             true};
   }
@@ -96,7 +107,7 @@ Scorer scorer_for(const BlockSearch& search, const Traits& traits) {
   return {{"rank_blocks",
            threads,
            {search.page_shift, has_key_pieces ? key_type : kAnyKeyLayout, side, may_reorder ? 1 : 0,
-            truncates ? 1 : 0}},
+            truncates ? 1 : 0, may_be_long(search) ? 1 : 0}},
           side * side,
           threads};
 }
@@ -117,8 +128,7 @@ Strided halve_queries(const BlockSearch& search, Launcher& launcher) {
 void rank_blocks(const BlockSearch& search, const Scorer& scorer, const Strided& q,
                  const Sight& sight, int rows, Address ranks, Launcher& launcher) {
   const int down = ceil_div(rows, scorer.rows);
-  const int across =
-      groups_across(down, ceil_div(sight.capacity, scorer.blocks), kScorersToFillDevice);
+  const int across = groups_across(down, ceil_div(sight.capacity, scorer.blocks));
   launcher.dispatch(scorer.kernel, int64_t{down} * across,
                     RankBlocksArgs{.sight = sight,
                                    .q = q,
@@ -135,48 +145,26 @@ void rank_blocks(const BlockSearch& search, const Scorer& scorer, const Strided&
                                    .across = across});
 }
 
-/// The words that a row's items take after one more round, or 0 if this round is the last.
-int kept_stride(int item_stride, int top_k) {
-  const int segments = ceil_div(item_stride, kSegmentItems);
-  return segments > 1 ? round_up(segments * top_k, 4) : 0;
+size_t words_per_row(int blocks) {
+  const size_t stride = round_up<size_t>(std::max(blocks, 1), kRankUnit);
+  return stride + stride / 8;
 }
 
-/// A row's ranks, and what every round keeps of them.
-size_t words_per_row(int blocks, int top_k) {
-  int stride = round_up(std::max(blocks, 1), 4);
-  size_t words = stride;
-  while ((stride = kept_stride(stride, top_k)) > 0) words += size_t{2} * stride;
-  return words;
-}
-
-void pick_blocks(const BlockSearch& search, const Sight& sight, int rows, const uint32_t* ranks,
+void pick_blocks(const BlockSearch& search, const Sight& sight, int rows, Address ranks,
                  Launcher& launcher) {
   const SearchOutputs& out = search.out;
-  PickBlocksArgs args{.sight = sight,
-                      .total_tokens = packed(search.total_tokens),
-                      .items = ranks,
-                      .ids = out.token_ids ? out.token_ids : out.block_ids,
-                      .flags = out.token_ids ? out.token_valid
-                               : out.mask    ? out.mask
-                                             : out.block_valid,
-                      .scores = out.adjusted_scores,
-                      .item_stride = round_up(sight.capacity, 4),
-                      .mask_width = out.mask_width};
+  const int quads = sight.capacity <= 4 * kMaxThreads ? 1 : kPickItems / (4 * kMaxThreads);
   const int mode = out.token_ids ? kListTokens : out.mask ? kMarkTokens : kListBlocks;
-  const uint32_t* unused = ranks + int64_t{rows} * args.item_stride;
-  do {
-    args.kept = unused;
-    args.kept_stride = kept_stride(args.item_stride, search.top_k);
-    unused += int64_t{rows} * 2 * args.kept_stride;
-    const int quads = args.item_stride <= 4 * kMaxThreads ? 1 : kSegmentItems / (4 * kMaxThreads);
-    const int segments = std::max(ceil_div(args.item_stride, kSegmentItems), 1);
-    args.across = groups_across(rows, segments, kPicksToFillDevice);
-    launcher.dispatch({"pick_blocks", kMaxThreads, {quads, mode}}, int64_t{rows} * args.across,
-                      args);
-    args.items = args.kept;
-    args.item_stride = args.kept_stride;
-    ++args.round;
-  } while (args.item_stride > 0);
+  launcher.dispatch({"pick_blocks", kMaxThreads, {quads, mode, may_be_long(search) ? 1 : 0}}, rows,
+                    PickBlocksArgs{.sight = sight,
+                                   .total_tokens = packed(search.total_tokens),
+                                   .ranks = ranks,
+                                   .ids = out.token_ids ? out.token_ids : out.block_ids,
+                                   .flags = out.token_ids ? out.token_valid
+                                            : out.mask    ? out.mask
+                                                          : out.block_valid,
+                                   .scores = out.adjusted_scores,
+                                   .mask_width = out.mask_width});
 }
 
 }  // namespace
@@ -184,12 +172,12 @@ void pick_blocks(const BlockSearch& search, const Sight& sight, int rows, const 
 template <>
 void queue_op(const BlockSearch& search, Launcher& launcher) {
   // The workspace follows from the capacity alone. Fewer blocks let more rows share it.
-  const size_t longest = words_per_row(search.capacity, search.top_k);
+  const size_t longest = words_per_row(search.capacity);
   const size_t words =
       longest * std::clamp<size_t>(kMostRankBytes / sizeof(uint32_t) / longest, 1, search.rows);
   const auto* ranks = launcher.workspace().take<uint32_t>(words);
-  auto at_once = static_cast<int>(
-      std::min<size_t>(words / words_per_row(search.most_blocks(), search.top_k), search.rows));
+  auto at_once =
+      static_cast<int>(std::min<size_t>(words / words_per_row(search.most_blocks()), search.rows));
   const Scorer scorer = scorer_for(search, launcher.traits());
   if (at_once < search.rows && at_once > scorer.rows) at_once -= at_once % scorer.rows;
   const Strided q =

@@ -1,8 +1,8 @@
 #version 460
 // Picks the selector's winners from their ranks, and lists them in ascending id without sorting.
-// Mapping:  a workgroup keeps the best of a segment of up to 8,192 items, held in registers. What
-//           the segments of a longer row keep are the items of the next round. The round in which
-//           a row has one segment writes its outputs.
+// Mapping:  a workgroup takes a row, and picks among up to 8,192 items that it holds in registers.
+//           A longer row first picks its best octets of blocks. Each of those has a block that
+//           beats all of the other octets, so only their blocks need be read.
 // Roofline: latency. The ranks below every thread's second best cannot win, and the rest spread so
 //           well over a histogram that two passes usually find the cutoff.
 
@@ -14,6 +14,7 @@
 #include "lib/sight.glsl"
 
 layout(constant_id = 1) const int kQuads = 8;  // of a thread
+layout(constant_id = 3) const bool kMayBeLong = true;
 
 ARGUMENTS(PickBlocksArgs);
 
@@ -22,21 +23,57 @@ ARGUMENTS(PickBlocksArgs);
 // A bit for each of a thread's items: whether it lies above the cutoff's window, and within it.
 shared uvec2 item_bits[kThreads];
 
+// The places of those that won the last pick, ascending.
+shared int places[2 * kThreads];
+
+// What one pick chooses among, in ascending id.
+struct Items {
+  Address ranks;
+  int count;
+  int first_new;     // the id of the first that does not come from the `winners` of the last pick
+  bool from_octets;  // whether each of those stands for its eight blocks
+};
+
+// A row with too many octets for one pick carries its winners into the next, in this many places.
+const int kCarried = 2 * kThreads;
+
+bool is_carried(Items items, int place) {
+  return !items.from_octets && items.first_new > 0 && place < kCarried;
+}
+
+// For a place that is not carried.
+int id_at(Items items, int place) {
+  if (!items.from_octets) return max(items.first_new - kCarried, 0) + place;
+  const int octet = place >> 3;
+  return (octet < args.sight.top_k ? 8 * winners[octet].id : items.first_new) + (place & 7);
+}
+
 int first_item(int quad) { return 4 * (quad * kThreads + thread_index()); }
 
-// Leaves the places of the best `top_k` of `count` in the ids of `winners`, ascending.
-void pick(Address items, int count) {
-  uvec4 ranks[kQuads];
+// An empty place gets a rank of 0, which no item has.
+void load_ranks(Items items, out uvec4 ranks[kQuads]) {
   [[unroll]] for (int i = 0; i < kQuads; ++i) {
-    const uvec4 loaded = WordQuads(items).at[min(first_item(i), count - 1) >> 2];
-    ranks[i] = mix(uvec4(0), loaded, lessThan(first_item(i) + ivec4(0, 1, 2, 3), ivec4(count)));
+    const int id = id_at(items, min(first_item(i), items.count - 1 & ~3));
+    ranks[i] = WordQuads(advance(items.ranks, id, 4)).at[0];
   }
+  const ivec4 left = ivec4(items.count - first_item(0));
+  [[unroll]] for (int i = 0; i < kQuads; ++i)
+    ranks[i] = mix(uvec4(0), ranks[i], lessThan(4 * kThreads * i + ivec4(0, 1, 2, 3), left));
+  if (!is_carried(items, first_item(0))) return;
+  [[unroll]] for (int i = 0; i < 4; ++i)
+    ranks[0][i] = first_item(0) + i < args.sight.top_k ? winners[first_item(0) + i].rank : 0;
+}
+
+// Fills `places` with the best `top_k`, none of which is below `least`, and raises that.
+void pick(Items items, inout uint least) {
+  uvec4 ranks[kQuads];
+  load_ranks(items, ranks);
   uint best = 0, second = 0;
   [[unroll]] for (int i = 0; i < 4 * kQuads; ++i) {
     second = max(second, min(best, ranks[i / 4][i % 4]));
     best = max(best, ranks[i / 4][i % 4]);
   }
-  const uvec2 range = group_range(max(second, 1), best);
+  const uvec2 range = group_range(max(second, least), best);
   Cutoff cutoff = open_cutoff(args.sight.top_k, range.x, range.y);
   do {
     // Measured from the top, or a compiler would keep these differences in registers for the tally.
@@ -49,6 +86,7 @@ void pick(Address items, int count) {
         tally_one(cutoff, ranks[i / 4][i % 4]);
     }
   } while (narrow(cutoff));
+  least = cutoff.low;
 
   uint above = 0, reaching = 0;
   [[unroll]] for (int i = 0; i < 4 * kQuads; ++i) {
@@ -73,54 +111,62 @@ void pick(Address items, int count) {
   for (int i = 0; i < losers_left && within != 0; ++i) within &= within - 1;
   int place = int(before & 0xffff) + max(-losers_left, 0);
   for (uint bits = above | within; bits != 0; bits &= bits - 1) {
-    winners[place++].id = 32 * word + findLSB(bits);
+    places[place++] = 32 * word + findLSB(bits);
   }
   barrier();
 }
 
-// Leaves the best of one segment of a row's `items` in `winners`, and returns how many there are.
-int take_segment(int index, int first, int items) {
-  const int64_t row_start = int64_t(index) * args.item_stride * (args.round > 0 ? 2 : 1);
-  const Address ranks = advance(args.items, row_start + first, 4);
-  const int count = min(items - first, kSegmentItems);
-  const int kept = min(count, args.sight.top_k);
-  if (count > kept) pick(ranks, count);
-  for (int i = thread_index(); i < kept; i += kThreads) {
-    const int item = count > kept ? winners[i].id : i;
-    const int id = args.round > 0 ? Ints(ranks).at[args.item_stride + item] : first + item;
-    winners[i] = Winner(Words(ranks).at[item], id);
+// Makes the `count` items at `places` the winners.
+void keep(Items items, int count, bool needs_ranks) {
+  Winner kept[2];
+  [[unroll]] for (int i = 0; i < 2; ++i) {
+    const int place = places[min(i * kThreads + thread_index(), count - 1)];
+    kept[i].id = is_carried(items, place) ? winners[place].id : id_at(items, place);
+    kept[i].rank = needs_ranks ? Words(advance(items.ranks, kept[i].id, 4)).at[0] : 0;
   }
   barrier();
-  return kept;
+  [[unroll]] for (int i = 0; i < 2; ++i)
+    winners[i * kThreads + thread_index()] = kept[i];
+  barrier();
 }
 
-void keep_for_next_round(int index, int segment, int count) {
-  const int64_t first = int64_t(index) * 2 * args.kept_stride + segment * args.sight.top_k;
-  Words kept = Words(advance(args.kept, first, 4));
-  for (int i = thread_index(); i < count; i += kThreads) {
-    kept.at[i] = winners[i].rank;
-    kept.at[args.kept_stride + i] = winners[i].id;
+// Leaves the best `count` of the row's candidates in `winners`.
+void find_winners(int row, int candidates, int count) {
+  const Address of_blocks = ranks_of_blocks(args.sight, args.ranks, row);
+  const int octets = kMayBeLong && candidates > kPickItems ? candidates >> 3 : 0;
+  Items items = Items(of_blocks, candidates, 0, false);
+  if (octets > 0) {
+    items = Items(ranks_of_octets(args.sight, args.ranks, row), min(octets, kPickItems), 0, false);
+  }
+  uint least = 1;
+  [[dont_unroll]] for (int left = max(octets - kPickItems, 0);;) {
+    if (candidates > count) {
+      pick(items, least);
+    } else {
+      places[thread_index()] = thread_index();
+      places[kThreads + thread_index()] = kThreads + thread_index();
+      barrier();
+    }
+    const bool is_last = octets == 0 || items.from_octets;
+    keep(items, count, is_last ? writes_ranks() : left > 0);
+    if (is_last) return;
+    if (left == 0) {
+      // The unfinished octet has no rank of its own, so it always goes on.
+      items = Items(of_blocks, 8 * count + (candidates & 7), 8 * octets, true);
+    } else {
+      items.first_new = octets - left;
+      items.count = min(kCarried + left, kPickItems);
+      left -= items.count - kCarried;
+    }
   }
 }
 
 void main() {
-  const int top_k = args.sight.top_k;
-  const int index = group_index() / args.across;  // of the row in the workspace
-  const int row = args.sight.first_row + index;
+  const int row = args.sight.first_row + group_index();
   const int position = position_of(args.sight, row);
-  int items = candidates_at(args.sight, position);
-  if (items == 0 && is_paged(args.sight)) return;
-  for (int round = 0; round < args.round; ++round) {
-    if (items <= kSegmentItems) return;
-    items = items / kSegmentItems * top_k + min(items % kSegmentItems, top_k);
-  }
-  const int segments = max(ceil_div(items, kSegmentItems), 1);
-  for (int segment = group_index() % args.across; segment < segments; segment += args.across) {
-    const int count = take_segment(index, segment * kSegmentItems, items);
-    if (segments > 1) {
-      keep_for_next_round(index, segment, count);
-    } else {
-      write_winners(row, position, count);
-    }
-  }
+  const int candidates = candidates_at(args.sight, position);
+  if (candidates == 0 && is_paged(args.sight)) return;
+  const int count = min(candidates, args.sight.top_k);
+  if (count > 0) find_winners(row, candidates, count);
+  write_winners(row, position, count);
 }

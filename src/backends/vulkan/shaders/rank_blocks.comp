@@ -16,6 +16,7 @@ layout(constant_id = 2) const int kKeyLayout = kF16;
 layout(constant_id = 3) const int kSide = 1;       // 1 when decoding, or 4
 layout(constant_id = 4) const bool kFused = true;  // whether a product need not be rounded
 layout(constant_id = 5) const bool kTf32 = false;
+layout(constant_id = 6) const bool kMayBeLong = true;
 
 const int kGroupRows = kSide * kSide;
 const int kTileBlocks = kThreads;
@@ -27,10 +28,12 @@ const int kSlice = kSide > 1 ? 64 : 128;               // of the queries' dimens
 #include "lib/block_ranks.glsl"
 
 shared vec4 queries[kSlice][kGroupRows | 1];
+shared uint octet_ranks[kGroupRows][kTileBlocks / 8];
 
 uint kept_bits = ~0u;
 uvec4 pieces[kPieces * kSide];  // [piece][block]
 vec4 dots[kSide * kSide];       // [row][block], for four heads
+uint ranks[kSide * kSide];      // [row][block]
 
 int row_in_tile(int i) { return i * kSide + thread_index() % kSide; }
 int block_in_tile(int i) { return i * (kThreads / kSide) + thread_index() / kSide; }
@@ -111,6 +114,24 @@ void take_dots(Address keys[kSide], int first_head) {
   }
 }
 
+// NaN adds nothing to a score, as a negative dot does.
+float positive_part(float dot) { return floatBitsToUint(dot) <= kInfinityBits ? dot : 0; }
+
+void store_octet_ranks(int first_block) {
+  const int kOctets = kTileBlocks / 8;
+  for (int i = thread_index(); i < kGroupRows * kOctets; i += kThreads) {
+    octet_ranks[i / kOctets][i % kOctets] = 0;
+  }
+  barrier();
+  [[unroll]] for (int i = 0; i < kSide * kSide; ++i)
+    atomicMax(octet_ranks[row_in_tile(i / kSide)][block_in_tile(i % kSide) / 8], ranks[i]);
+  barrier();
+  for (int i = thread_index(); i < (end_row - first_row) * kOctets; i += kThreads) {
+    store_octet_rank(first_row + i / kOctets, first_block + i % kOctets * 8,
+                     octet_ranks[i / kOctets][i % kOctets]);
+  }
+}
+
 void rank_tile(int first_block) {
   if (kTf32 && logical_blocks(args.sight) > 1) kept_bits = 0xffffe000u;
   Address keys[kSide];
@@ -127,7 +148,8 @@ void rank_tile(int first_block) {
   [[unroll]] for (int i = 0; i < kSide * kSide; ++i) {
     const int row = first_row + row_in_tile(i / kSide);
     const int block = first_block + block_in_tile(i % kSide);
-    const uint rank = adjusted_rank(divide(sums[i], square_root(float(args.dim))), block);
-    if (row < end_row && block < candidates) Words(rank_address(row, block)).at[0] = rank;
+    ranks[i] = adjusted_rank(divide(sums[i], square_root(float(args.dim))), block);
+    if (row < end_row) Words(rank_address(row, block)).at[0] = ranks[i];
   }
+  if (kMayBeLong && ranks_octets()) store_octet_ranks(first_block);
 }

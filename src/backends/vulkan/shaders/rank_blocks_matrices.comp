@@ -4,7 +4,7 @@
 // Mapping:  a workgroup keeps 128 keys in its subgroups' fragments, and queries pass through shared
 //           memory 16 rows at a time. Each head's dots have their own fragments, so the sum over
 //           heads goes element by element.
-// Roofline: turning sums into ranks takes longer than the products do.
+// Roofline: turning sums into ranks takes about as long as the products do.
 
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #extension GL_KHR_cooperative_matrix : require
@@ -14,7 +14,8 @@
 
 #include "args/selector.h"
 
-const int kGroupRows = kMatrixGroupRows, kTileBlocks = kMatrixTileBlocks;
+layout(constant_id = 5) const int kGroupRows = 128;
+const int kTileBlocks = kMatrixTileBlocks;
 
 #include "lib/matrix_ranks.glsl"
 
@@ -22,18 +23,18 @@ layout(constant_id = 4) const int kAcross = 2;  // a subgroup's fragments of blo
 
 const int kTileRows = 16;
 const int kRowLanes = kTileBlocks / kTileRows;  // stage one row of queries
+const int kTileQuads = kTileBlocks / 4, kTileOctets = kTileBlocks / 8;
 const int kRowOctets = kMatrixHeads * kOctets;
 
-// In pieces of 16 bytes. They are odd, which spreads vectors over the banks.
-const int kKeyStride = kOctets / 2 + 1, kQueryStride = kOctets + 1;
-const int kSumStride = kTileBlocks + 4;
+// In pieces of 16 bytes, and padded to spread rows over the banks.
+const int kKeyStride = kOctets / 2 + 1, kQueryStride = kOctets + 1, kSumStride = kTileQuads + 2;
 
 shared uvec4 stage[kTileBlocks * kKeyStride];  // half of each key, or queries by [head][row]
-shared float tile_sums[kTileRows * kSumStride];
+shared vec4 tile_sums[kTileRows * kSumStride];
+shared ivec4 key_exponents[kTileQuads];
 shared vec2 row_factors[2][kTileRows];  // of even and odd tiles of rows
 
 Fragment(float16_t, B) keys[kSteps * kAcross];
-int key_exponent;  // of this thread's block
 
 // A thread for each block moves the data. Wide subgroups leave some threads with only products.
 bool moves_data() { return kThreads == kTileBlocks || thread_by_subgroup() < kTileBlocks; }
@@ -46,6 +47,7 @@ void load_keys(int first_block) {
   KeyPart parts[kKeyLanes];
   [[unroll]] for (int i = 0; i < kKeyLanes; ++i)
     parts[i] = fetch_key(packUint2x32(subgroupShuffle(own, gl_SubgroupInvocationID - lane + i)));
+  int key_exponent;
   [[unroll]] for (int i = 0; i < kKeyLanes; ++i) {
     const int exponent = halve_key(parts[i]);
     if (i == lane) key_exponent = exponent;
@@ -56,6 +58,7 @@ void load_keys(int first_block) {
       [[unroll]] for (int i = 0; i < kKeyLanes; ++i) {
         stage[(thread - lane + i) * kKeyStride + lane] = part == 0 ? parts[i].low : parts[i].high;
       }
+      if (part == 0) key_exponents[thread / 4][thread % 4] = key_exponent;
     }
     barrier();
     [[unroll]] for (int i = 0; i < kSteps / 2 * kAcross; ++i) {
@@ -74,8 +77,9 @@ int next_exponent;
 void fetch_queries(int tile_row) {
   const int row = min(tile_row + thread_by_subgroup() / kRowLanes, end_row - 1);
   const Address halves = advance(args.q.data, row, 2 * kHalvedRowSize);
+  ConstWordQuads own = ConstWordQuads(halves + uint(thread_by_subgroup()) % kRowLanes * 16);
   [[unroll]] for (int i = 0; i < kRowOctets / kRowLanes; ++i)
-    next_queries[i] = ConstWordQuads(halves).at[i * kRowLanes + thread_by_subgroup() % kRowLanes];
+    next_queries[i] = own.at[i * kRowLanes];
   next_exponent = ConstInts(halves).at[4 * kRowOctets];
 }
 
@@ -110,24 +114,33 @@ void multiply(int row) {
     }
   }
   [[unroll]] for (int i = 0; i < kAcross; ++i) {
-    coopMatStore(sums[i], tile_sums, row * kSumStride + fragment_block(i), kSumStride,
+    coopMatStore(sums[i], tile_sums, row * kSumStride + fragment_block(i) / 4, kSumStride,
                  gl_CooperativeMatrixLayoutRowMajor);
   }
 }
 
-void store_ranks(int tile_row, int rows, int block, int parity) {
-  const int kTogether = 8;
-  const Address place = rank_address(tile_row, block);
-  const uint row_bytes = uint(rank_address(tile_row + 1, block) - place);
-  for (int first = 0; first < rows; first += kTogether) {
-    uint ranks[kTogether];
-    [[unroll]] for (int i = 0; i < kTogether; ++i) {
-      ranks[i] = rank_of_sum(tile_sums[(first + i) * kSumStride + thread_by_subgroup()],
-                             row_factors[parity][first + i], factors_of(key_exponent), block);
+// A thread takes an octet of blocks in a row or two.
+void store_ranks(int tile_row, int first_block, int parity) {
+  const uint thread = thread_by_subgroup(), octet = thread % kTileOctets;
+  const int block = first_block + 8 * int(octet);
+  [[unroll]] for (int first = 0; first < kTileRows; first += kThreads / kTileOctets) {
+    const int row = first + int(thread / kTileOctets);
+    uvec4 ranks[2];
+    [[unroll]] for (int quad = 0; quad < 2; ++quad) {
+      const ivec4 exponents = kKeyType == kF16 ? ivec4(0) : key_exponents[2 * octet + quad];
+      const vec4 sums = tile_sums[row * kSumStride + 2 * octet + quad];
+      [[unroll]] for (int i = 0; i < 4; ++i) {
+        ranks[quad][i] = rank_of_sum(sums[i], row_factors[parity][row], factors_of(exponents[i]),
+                                     block + 4 * quad + i);
+      }
     }
-    [[unroll]] for (int i = 0; i < kTogether; ++i) {
-      if (first + i < rows) Words(advance(place, first + i, int(row_bytes))).at[0] = ranks[i];
-    }
+    if (tile_row + row >= end_row) continue;
+    WordQuads to = WordQuads(rank_address(tile_row + row, block));
+    to.at[0] = ranks[0];
+    to.at[1] = ranks[1];
+    const uvec4 best = max(ranks[0], ranks[1]);
+    if (!ranks_octets()) continue;
+    store_octet_rank(tile_row + row, block, max(max(best.x, best.y), max(best.z, best.w)));
   }
 }
 
@@ -136,13 +149,12 @@ void rank_tile(int first_block) {
   fetch_queries(first_row);
   for (int tile_row = first_row, parity = 0; tile_row < end_row;
        tile_row += kTileRows, parity ^= 1) {
-    const int rows = min(end_row - tile_row, kTileRows);
     if (moves_data()) stage_queries(parity);
     barrier();
     fetch_queries(tile_row + kTileRows);
-    for (int row = 0; row < rows; row += kSide) multiply(row);
+    [[unroll]] for (int row = 0; row < kTileRows; row += kSide)
+      multiply(row);
     barrier();
-    const int block = first_block + thread_by_subgroup();
-    if (moves_data() && block < candidates) store_ranks(tile_row, rows, block, parity);
+    store_ranks(tile_row, first_block, parity);
   }
 }

@@ -1,7 +1,7 @@
 #version 460
 // The selector's scores for one row on cooperative matrices: four heads of 128, and keys of 16
-// bits. Mapping:  a workgroup takes 64 keys at a time, and a subgroup one fragment of them. The
-// heads are
+// bits.
+// Mapping:  a workgroup takes 64 keys at a time, and a subgroup one fragment of them. The heads are
 //           the first four rows of the other factor.
 // Roofline: reading the keys, or latency while they are few.
 
@@ -59,10 +59,14 @@ void rank_tile(int first_block) {
   barrier();
 
   const int block = first_block + thread;
-  if (thread >= kTileBlocks || block >= candidates) return;
+  if (thread >= kTileBlocks) return;
   precise float sum = 0;
   [[unroll]] for (int i = 0; i < kMatrixHeads; ++i)
     sum += positive_part(dots[i * kTileBlocks + thread]);
-  Words(rank_address(first_row, block)).at[0] =
-      rank_of_sum(sum, factors_of(exponent), factors_of(key_exponent), block);
+  uint rank = rank_of_sum(sum, factors_of(exponent), factors_of(key_exponent), block);
+  Words(rank_address(first_row, block)).at[0] = rank;
+  if (!ranks_octets()) return;
+  [[unroll]] for (int step = 1; step < 8; step *= 2)
+    rank = max(rank, subgroupShuffleXor(rank, step));
+  if (thread % 8 == 0) store_octet_rank(first_row, block, rank);
 }

@@ -19,6 +19,12 @@ struct Sight {
   int first_row;  ///< of those whose ranks are in the workspace
 };
 
+/// A row of the workspace has a rank for each block, up to a multiple of kRankUnit, and then the
+/// best rank of each octet of blocks. Only a row with more than kPickItems blocks need have those.
+const int kRankUnit = 256;
+/// One workgroup picks among this many ranks at a time.
+const int kPickItems = 8192;
+
 /// StridedVectors.
 struct Strided {
   Address data;
@@ -32,8 +38,9 @@ const int kAnyKeyLayout = -1;
 /// The queries that cooperative matrices take.
 const int kMatrixHeads = 4;
 const int kMatrixDim = 128;
-/// What a workgroup takes at a time: in rank_blocks_matrices.comp, and in rank_row_matrices.comp.
-const int kMatrixGroupRows = 128, kMatrixTileBlocks = 128;
+/// The blocks that a workgroup takes at a time: in rank_blocks_matrices.comp, and in
+/// rank_row_matrices.comp.
+const int kMatrixTileBlocks = 128;
 const int kMatrixRowBlocks = 64;
 
 /// In f16: a row's queries, and then 16 bytes that start with the exponent of their scale.
@@ -51,7 +58,7 @@ struct RankBlocksArgs {
   Strided q;
   Strided keys;
   Address pages;
-  Address ranks;  ///< [rows, capacity rounded up to 4]
+  Address ranks;
   int row_stride;
   int head_stride;
   int block_stride;
@@ -62,27 +69,17 @@ struct RankBlocksArgs {
   int across;  ///< how many workgroups share the blocks of a row
 };
 
-/// One workgroup picks among this many items.
-const int kSegmentItems = 8192;
-
 /// What `ids` and `flags` are.
 const int kListBlocks = 0, kMarkTokens = 1, kListTokens = 2;
 
-/// The items of round 0 are a row of ranks. Those of later rounds are a row of ranks and then a row
-/// of ids, as `kept` is.
 struct PickBlocksArgs {
   Sight sight;
   uint64_t total_tokens;
-  Address items;
-  Address kept;
+  Address ranks;
   Address ids;
   Address flags;
   Address scores;
-  int item_stride;
-  int kept_stride;
-  int round;
   int mask_width;
-  int across;  ///< how many workgroups share the segments of a row
 };
 
 #ifdef __cplusplus

@@ -1,4 +1,4 @@
-// What the selector's two scoring shaders share. A workgroup takes `kGroupRows` rows, one run at a
+// What the selector's scoring shaders share. A workgroup takes `kGroupRows` rows, one run at a
 // time, and every `across`-th tile of `kTileBlocks` blocks that they see. The shader declares those
 // two constants, and defines rank_tile().
 
@@ -33,12 +33,15 @@ Address query_address(int row, int head, int col) {
   return advance(args.q.data, element, float_bytes(args.q.type));
 }
 
-// NaN adds nothing to a score, as a negative dot does.
-float positive_part(float dot) { return floatBitsToUint(dot) <= kInfinityBits ? dot : 0; }
-
+// Rows have room for whole tiles.
 Address rank_address(int row, int block) {
-  const int64_t at = int64_t(row - args.sight.first_row) * (args.sight.capacity + 3 & ~3) + block;
-  return advance(args.ranks, at, 4);
+  return advance(ranks_of_blocks(args.sight, args.ranks, row), block, 4);
+}
+
+bool ranks_octets() { return candidates > kPickItems; }
+
+void store_octet_rank(int row, int block, uint rank) {
+  Words(ranks_of_octets(args.sight, args.ranks, row)).at[block >> 3] = rank;
 }
 
 uint adjusted_rank(float score, int block) {

@@ -1,6 +1,8 @@
 // What the selector's two shaders on cooperative matrices share. They take the same steps in the
 // same order, and so give the same bits. The shader declares kGroupRows and kTileBlocks.
 
+#extension GL_EXT_spirv_intrinsics : require
+
 #include "lib/block_ranks.glsl"
 #include "lib/halved.glsl"
 
@@ -34,6 +36,12 @@ int halve_key(inout KeyPart key) {
   key = KeyPart(halved(low, exponent), halved(high, exponent));
   return exponent;
 }
+
+// SPIR-V's NMax. Unlike max(), it gives the other number when one is NaN.
+spirv_instruction(set = "GLSL.std.450", id = 80) float larger_number(float a, float b);
+
+// NaN adds nothing to a score, as a negative dot does.
+float positive_part(float dot) { return larger_number(dot, 0); }
 
 // Over the root of kMatrixDim, rounded as a CPU divides. The factors are split in two, so that the
 // remainder is exact whether or not the device fuses its multiply-adds.

@@ -25,3 +25,17 @@ int candidates_at(Sight sight, int position) {
   const int visible = min(logical_blocks(sight), (position + 1) / sight.ratio);
   return is_paged(sight) && visible <= sight.top_k ? 0 : visible;
 }
+
+uint rank_stride(Sight sight) { return (uint(sight.capacity) + kRankUnit - 1) & ~(kRankUnit - 1); }
+
+uint64_t rank_rows_bytes(Sight sight, uint rows) {
+  return uint64_t(rows) * (rank_stride(sight) + rank_stride(sight) / 8) * 4;
+}
+
+Address ranks_of_blocks(Sight sight, Address workspace, int row) {
+  return workspace + rank_rows_bytes(sight, row - sight.first_row);
+}
+
+Address ranks_of_octets(Sight sight, Address workspace, int row) {
+  return advance(ranks_of_blocks(sight, workspace, row), rank_stride(sight), 4);
+}

@@ -84,6 +84,8 @@ void list_tokens(int row, int position, int count) {
   }
 }
 
+bool writes_ranks() { return kMode == kListTokens || args.scores != kAbsent; }
+
 void write_winners(int row, int position, int count) {
   if (kMode == kListBlocks) list_blocks(row, count);
   if (kMode == kMarkTokens) mark_tokens(row, position, count);
