@@ -15,7 +15,7 @@ GODWIT_ON_EVERY_DEVICE(CodecSeams);
 /// With 66 heads, an H100 lengthens its spans after 4,096 tokens. All 20 rows take one kernel, and
 /// fewer take two.
 TEST_P(CodecSeams, RowsKeepTheirBitsWhereSpansLengthen) {
-  if (!GetParam().starts_with("cuda")) GTEST_SKIP() << "only CUDA's spans lengthen";
+  if (!GetParam().starts_with("cuda")) GTEST_SKIP() << "only CUDA's spans depend on the row";
   constexpr int kHeads = 66, kQueryHeads = 132, kDim = 32, kRows = 20, kTokens = 4106;
   const PackedLayer layer(device(), {kHeads, kTokens, kDim});
   for (int seed = 0; const turboquant::Side side : kSides) {
@@ -39,8 +39,29 @@ TEST_P(CodecSeams, RowsKeepTheirBitsWhereSpansLengthen) {
   }
 }
 
-/// Where the count of tokens is read on the device, Vulkan takes 16 of these rows at a time. Some
-/// see one span of 1,024 tokens, and some two.
+/// On cooperative matrices, Vulkan's spans lengthen after 16,384 tokens. These rows lie on both
+/// sides.
+TEST_P(CodecSeams, RowsKeepTheirBitsWhereShortSpansEnd) {
+  constexpr int kQueryHeads = 3, kDim = 128, kRows = 5, kTokens = 16386;
+  const Device cpu = Device::cpu();
+  const PackedLayer plain(cpu, {1, kTokens, kDim});
+  for (int seed = 0; const turboquant::Side side : kSides) {
+    plain.encode(side, Array(cpu, kF32, {kTokens, 1, kDim}).randomize(++seed));
+  }
+  const PackedLayer layer = plain.copy_to(device());
+  const Array q = Array(device(), kF32, {kRows, kQueryHeads, kDim}).randomize(3);
+  const Floats whole = layer.attend({.q = q, .tokens = kTokens});
+  EXPECT_TRUE(rows_within(whole, plain.attend({.q = q.copy_to(cpu), .tokens = kTokens}), kDim,
+                          2 * packed_share(device())));
+  for (int row = 0; row < kRows; ++row) {
+    const Floats alone =
+        layer.attend({.q = part_of(q, row, 1), .tokens = kTokens - kRows + row + 1});
+    EXPECT_TRUE(same_bits(alone, slice(whole, row * alone.size(), alone.size()))) << "row " << row;
+  }
+}
+
+/// Where the count of tokens is read on the device, Vulkan takes at most 16 of these rows at a
+/// time. Only some of them see the span that starts at token 1,024.
 TEST_P(CodecSeams, RowsKeepTheirBitsInALargeCache) {
   constexpr int kQueryHeads = 16, kDim = 128, kRows = 17, kTokens = 1030, kCapacity = 1 << 18;
   const PackedLayer layer(device(), {1, kCapacity, kDim});

@@ -411,18 +411,20 @@ TEST_P(TurboQuant, ARowAloneGivesTheBitsThatItDoesBesideNan) {
 }
 
 TEST_P(TurboQuant, ALaterTokenThatIsNotFiniteLeavesEarlierRowsAlone) {
-  const Shape shape{64, 1, 2, 12, 45};
-  const PackedLayer layer = filled(shape.layout(), shape.tokens).copy_to(device());
-  const Array q = vectors_on(device(), 3, shape.rows, shape.group, shape.dim);
-  const auto earlier_rows = [&] {
-    return slice(layer.attend({.q = q, .tokens = shape.tokens}), 0,
-                 (shape.rows - 1) * shape.group * shape.dim);
-  };
-  const Floats expected = earlier_rows();
-  for (const float element : {6e4f, INFINITY, NAN}) {
-    const Array x = upload(device(), {1, 1, shape.dim}, Floats(shape.dim, element));
-    for (const Side side : kSides) layer.encode(side, x, shape.tokens - 1);
-    EXPECT_TRUE(same_bits(earlier_rows(), expected)) << element;
+  for (const int dim : {64, 128}) {
+    const Shape shape{dim, 1, 2, 12, 45};
+    const PackedLayer layer = filled(shape.layout(), shape.tokens).copy_to(device());
+    const Array q = vectors_on(device(), 3, shape.rows, shape.group, dim);
+    const auto earlier_rows = [&] {
+      return slice(layer.attend({.q = q, .tokens = shape.tokens}), 0,
+                   (shape.rows - 1) * shape.group * dim);
+    };
+    const Floats expected = earlier_rows();
+    for (const float element : {6e4f, INFINITY, NAN}) {
+      const Array x = upload(device(), {1, 1, dim}, Floats(dim, element));
+      for (const Side side : kSides) layer.encode(side, x, shape.tokens - 1);
+      EXPECT_TRUE(same_bits(earlier_rows(), expected)) << element << " in a head of " << dim;
+    }
   }
 }
 

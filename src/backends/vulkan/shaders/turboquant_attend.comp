@@ -13,8 +13,6 @@
 #include "lib/turboquant_keys.glsl"
 #include "lib/turboquant_values.glsl"
 
-const float kLowest = -3e38;
-
 void main() {
   const Share share = own_share();
   if (share.tokens.w == 0) return;

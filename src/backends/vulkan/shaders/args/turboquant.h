@@ -7,10 +7,19 @@
 namespace godwit::vulkan::tq {
 #endif
 
-/// The tokens of a span, which is what one workgroup attends to.
+/// A span is what one workgroup attends to. On cooperative matrices the first spans are short, so
+/// that a short context fills the device too. Their bounds never move, so neither do a row's bits.
 const int kSpanTokens = 1024;
-/// How many of them it takes at a time on cooperative matrices.
-const int kStepTokens = 64;
+const int kShortSpanTokens = 256, kShortSpans = 64;
+
+/// A workgroup on cooperative matrices has a subgroup for each fragment across this many tokens.
+const int kTokensAcross = 64;
+
+/// A query's operands are its two rotations in f16, each by [plane][element], and then these bytes,
+/// which start with their f32 unit.
+const int kOperandTailBytes = 16;
+/// What a query or a weight is scaled to, within a factor of two.
+const float kLargestHalf = 16384;
 
 /// A turboquant::Layout, and the constants of its head size.
 struct Packing {
@@ -48,6 +57,7 @@ struct RotateArgs {
   Address signs;
   Address rotated;
   int count;
+  float residual_scale;  ///< for operands
 };
 
 /// Which tokens the queries [rows, heads * group] see.
@@ -85,6 +95,7 @@ struct MergeArgs {
   Matrix y;
   Address signs;
   int spans;
+  int short_spans;
 };
 
 #ifdef __cplusplus

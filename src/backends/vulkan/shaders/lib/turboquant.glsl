@@ -2,9 +2,12 @@
 
 #include "lib/optional.glsl"
 
-const int kKeys = 0, kValues = 1;  // turboquant::Side
+const int kKeys = 0, kValues = 1;     // turboquant::Side
+const int kPolar = 0, kResidual = 1;  // the two rotations
 
 const int kCodesPerWord = 16;
+
+const float kLowest = -3e38;  // the score of a token that is not seen
 
 // The addresses of a token's three parts. Only keys have signs.
 struct Record {
@@ -33,4 +36,14 @@ int visible_tokens(Packing packing, Sight sight, int row) {
   const int tokens =
       sight.tokens_at == kAbsent ? sight.tokens : Ints(guarded(sight.tokens_at)).at[0];
   return max(clamp(tokens, 0, packing.capacity) - max(sight.hidden - row, 0), 0);
+}
+
+int span_start(int span, int short_spans) {
+  return min(span, short_spans) * kShortSpanTokens + max(span - short_spans, 0) * kSpanTokens;
+}
+
+int count_spans(int tokens, int short_spans) {
+  const int early = min(tokens, short_spans * kShortSpanTokens);
+  return int(uint(early + kShortSpanTokens - 1) / kShortSpanTokens +
+             uint(tokens - early + kSpanTokens - 1) / kSpanTokens);
 }

@@ -9,8 +9,6 @@ shared float elements[kRotatedElements];
 
 HADAMARD(transform, elements)
 
-const int kPolar = 0, kResidual = 1;
-
 // The vector that element `i` is of, and its place there.
 int vector_of(int i) { return i >> findMSB(args.packing.dim); }
 int place_of(int i) { return i & args.packing.dim - 1; }
