@@ -87,7 +87,7 @@ Case prepare_index(int heads, int dim, int pairs, int block_tokens) {
                           .block_tokens = block_tokens,
                           .pending = rig.history(block_tokens, dim, block_tokens - 1),
                           .block_keys = rig.plane(1, dim, block_tokens, kBeforeSteps),
-                          .q_out = rig.output("q_out", heads * dim, kFloat)};
+                          .q_out = rig.output("index q_out", heads * dim, kFloat)};
     rig.watch_state("pending", op.pending, kExact);
     rig.watch_state("block_keys", op.block_keys, kFloat);
     return std::vector<Op>{op};
@@ -161,6 +161,13 @@ TEST_P(Ops, PrepareIndex) {
   check_sequences("blocks of 16", runs, prepare_index(2, 64, 32, 16));
   check_sequences("blocks of 1", runs, prepare_index(1, 64, 8, 1));
   check_sequences("far", {{65530, 9}}, prepare_index(4, 128, 32, 4));
+}
+
+TEST_P(Ops, PrepareAttentionThenPrepareIndex) {
+  check_sequences("real", {{0, 3}, {61, 9}}, [](Rig& rig) {
+    return std::vector<Op>{prepare(rig, kRealHeads, 32, true),
+                           prepare_index(4, 128, 32, 4)(rig).front()};
+  });
 }
 
 TEST_P(Ops, SelectBlocks) {

@@ -211,6 +211,12 @@ TEST_P(Ops, ConvThenGatedDeltaThenGatedNorm) {
   check_sequences("many runs", {{0, 2}, {3, 1}, {0, 1}, {9, 4}, {1, 1}},
                   delta_net({1, 2, 128, 128}, true));
   check_sequences("real", {{9, 1}, {0, 1}}, delta_net(kRealHeads, true));
+  // The second run just fits beside the history that it reads, and the third does not.
+  const Schedule longer = {{Phase::kDecode, {{0, 0, 1}}},
+                           {Phase::kDecode, {{0, 1, 3}}},
+                           {Phase::kDecode, {{0, 4, 4}}},
+                           {Phase::kDecode, {{0, 8, 1}}}};
+  check_fusion("ever longer runs", longer, delta_net({2, 4, 128, 128}, true, 3));
 }
 
 }  // namespace godwit::test

@@ -180,6 +180,19 @@ void Ops::check(const std::string& name, const Schedule& schedule, const Case& r
   check_all(name, record, schedule, schedule, std::nullopt);
 }
 
+void Ops::check_fusion(const std::string& name, const Schedule& schedule, const Case& record) {
+  const Case apart = [&](Rig& rig) {
+    const std::vector<Op> ops = record(rig);
+    const Norm spacer{rig.input(DType::kF32, 8), rig.gain(8), 1, rig.scratch(8)};
+    std::vector<Op> spaced;
+    for (const Op& op : ops) spaced.insert(spaced.end(), {op, spacer});
+    return spaced;
+  };
+  EXPECT_EQ(differences(observe(schedule, record), observe(schedule, apart), GetParam().precision),
+            "")
+      << name;
+}
+
 void Ops::check_rows(const std::string& name, Rows rows, const Case& record) {
   const Phase phase = GetParam().phase;
   const std::string full_name = fmt::format("{}, {} rows", name, rows.run);

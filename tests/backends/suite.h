@@ -63,6 +63,9 @@ class Ops : public testing::TestWithParam<Setting> {
   /// Runs one schedule, which must match the reference.
   void check(const std::string& name, const Schedule& schedule, const Case& record);
 
+  /// Runs one schedule twice, once with the ops kept apart so that none can be fused.
+  void check_fusion(const std::string& name, const Schedule& schedule, const Case& record);
+
   Observations observe(const Schedule& schedule, const Case& record);
 
   std::unique_ptr<Backend> backend_;

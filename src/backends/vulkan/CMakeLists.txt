@@ -9,6 +9,7 @@ set(shaders
   codec_widen
   combine_experts
   conv
+  delta_net
   describe_batch
   embed
   gated_delta

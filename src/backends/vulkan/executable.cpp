@@ -43,41 +43,62 @@ double worst_share(const Op& op) {
          kSubmissionSeconds;
 }
 
-template <class First, class Second>
-bool starts_with_fused(std::span<const Op> ops) {
-  const auto* first = std::get_if<First>(&ops.front());
-  const auto* second = ops.size() > 1 ? std::get_if<Second>(&ops[1]) : nullptr;
-  return first && second && can_fuse(*first, *second);
+/// A way to queue the ops at the front of a list.
+struct Rule {
+  size_t count;
+  bool (*applies)(const Op* ops);
+  void (*queue)(const Op* ops, Launcher& launcher);
+};
+
+template <class... Kinds, size_t... kPlaces>
+constexpr Rule fusion(std::index_sequence<kPlaces...> /*places*/) {
+  return {sizeof...(Kinds),
+          [](const Op* ops) {
+            return (std::holds_alternative<Kinds>(ops[kPlaces]) && ...) &&
+                   can_fuse(std::get<Kinds>(ops[kPlaces])...);
+          },
+          [](const Op* ops, Launcher& launcher) {
+            queue_fused(std::get<Kinds>(ops[kPlaces])..., launcher);
+          }};
 }
 
-/// Removes the first op from `ops` and returns it, with the next if the two are fused.
-std::span<const Op> take_front(std::span<const Op>& ops) {
-  const bool is_fused =
-      starts_with_fused<Accumulate, MixStreams>(ops) || starts_with_fused<Route, Experts>(ops);
-  const size_t count = is_fused ? 2 : 1;
-  return std::exchange(ops, ops.subspan(count)).first(count);
-}
+template <class... Kinds>
+constexpr Rule kFusion = fusion<Kinds...>(std::index_sequence_for<Kinds...>());
 
-/// What take_front() returned gets the whole workspace.
-void queue_alone(std::span<const Op> taken, Launcher& launcher) {
-  try {
-    if (taken.size() == 1) {
-      queue_op(taken[0], launcher);
-    } else if (const auto* route = std::get_if<Route>(&taken.front())) {
-      queue_fused(*route, std::get<Experts>(taken[1]), launcher);
-    } else {
-      queue_fused(std::get<Accumulate>(taken[0]), std::get<MixStreams>(taken[1]), launcher);
+constexpr Rule kRules[] = {kFusion<Accumulate, MixStreams>,
+                           kFusion<Route, Experts>,
+                           kFusion<Conv, GatedDelta, GatedNorm>,
+                           kFusion<PrepareAttention, PrepareIndex>,
+                           {1, [](const Op* /*ops*/) { return true; },
+                            [](const Op* ops, Launcher& launcher) { queue_op(*ops, launcher); }}};
+
+/// Ops that are queued together, and get the whole workspace.
+struct Unit {
+  std::span<const Op> ops;
+  const Rule* rule;
+
+  void queue(Launcher& launcher) const {
+    try {
+      rule->queue(ops.data(), launcher);
+    } catch (const Error& error) {
+      fail("{}: {}", op_name(ops.back()), error.what());
     }
-  } catch (const Error& error) {
-    fail("{}: {}", op_name(taken.back()), error.what());
+    launcher.workspace().rewind(0);
   }
-  launcher.workspace().rewind(0);
+};
+
+/// Removes the first unit from `ops`.
+Unit take_front(std::span<const Op>& ops) {
+  const Rule* rule = std::ranges::find_if(kRules, [&](const Rule& each) {
+    return each.count <= ops.size() && each.applies(ops.data());
+  });
+  return {std::exchange(ops, ops.subspan(rule->count)).first(rule->count), rule};
 }
 
 class ProgramMeasurer final : public Measurer {
  public:
   ProgramMeasurer(std::span<const Op> ops, Gpu& gpu) : Measurer(gpu, false) {
-    while (!ops.empty()) queue_alone(take_front(ops), *this);
+    while (!ops.empty()) take_front(ops).queue(*this);
   }
 
   size_t pinned_bytes() const { return pinned_.used(); }
@@ -112,11 +133,11 @@ class ProgramRecorder final : public Recorder {
   std::deque<Segment> record_all(std::span<const Op> ops) && {
     start_segment();
     while (!ops.empty()) {
-      const std::span<const Op> taken = take_front(ops);
-      op_share_ = worst_share(taken.back()) / least_speed(queue_.gpu().adapter());
+      const Unit unit = take_front(ops);
+      op_share_ = worst_share(unit.ops.back()) / least_speed(queue_.gpu().adapter());
       if (filled_ > 0 && filled_ + op_share_ > 1) start_segment();
       wait_before_next();
-      queue_alone(taken, *this);
+      unit.queue(*this);
       filled_ += op_share_;
     }
     segments_.back().commands.end();

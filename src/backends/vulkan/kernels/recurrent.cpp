@@ -1,8 +1,8 @@
 #include "backends/vulkan/shaders/args/recurrent.h"
 
+#include "backends/vulkan/fusions.h"
 #include "backends/vulkan/kernels/history.h"
 #include "backends/vulkan/kernels/quads.h"
-#include "ops/recurrent_ops.h"
 
 namespace godwit::vulkan {
 namespace {
@@ -15,6 +15,8 @@ constexpr int kWidestHead = 1024;
 /// Teams of eight read whole lines of the cache, and no desktop GPU has smaller subgroups.
 int team_lanes(const Launcher& launcher) { return std::min(launcher.traits().subgroup_size, 8); }
 
+int longest_run(const RowTable& table) { return table.row_count - table.run_count + 1; }
+
 }  // namespace
 
 template <>
@@ -22,8 +24,8 @@ void queue_op(const Conv& op, Launcher& launcher) {
   need(op.taps <= kMostTaps, "a convolution of at most 32 taps");
   const RowTable& table = op.table;
   const int32_t whole = whole_quads(op.x.cols, {op.x.data, op.out.data, op.history.data});
-  const int longest_run = table.row_count - table.run_count + 1;
-  const int64_t strips = longest_run > op.reach() ? ceil_div(table.row_count, kConvStripRows) : 0;
+  const int64_t strips =
+      longest_run(table) > op.reach() ? ceil_div(table.row_count, kConvStripRows) : 0;
   launcher.dispatch({"conv", kThreads, {whole, op.taps}},
                     (table.run_count + strips) * ceil_div(op.x.cols, 4 * kThreads),
                     ConvArgs{mirror(table), mirror_f32(op.x), mirror_f32(op.out),
@@ -58,6 +60,46 @@ void queue_op(const GatedNorm& op, Launcher& launcher) {
                     GatedNormArgs{mirror_f32(op.x).data, mirror_f32(op.gate).data, op.gain,
                                   mirror_f32(op.out).data, heads, op.head_dim, op.epsilon,
                                   op.sigmoid_gate ? 1 : 0});
+}
+
+bool can_fuse(const Conv& conv, const GatedDelta& delta, const GatedNorm& norm) {
+  const bool is_chained = conv.out.data == delta.qkv.data && delta.out.data == norm.x.data;
+  const bool has_shape = conv.taps == kDeltaNetTaps && conv.dilation == 1 &&
+                         delta.heads.key_dim == kDeltaNetDim &&
+                         delta.heads.value_dim == kDeltaNetDim && norm.head_dim == kDeltaNetDim;
+  return delta.table.phase == Phase::kDecode && is_chained && has_shape &&
+         norm.out.data != conv.x.data &&
+         whole_quads(kDeltaNetDim, {conv.x.data, conv.kernel, conv.history.data, delta.state,
+                                    norm.gate.data, norm.gain, norm.out.data});
+}
+
+void queue_fused(const Conv& conv, const GatedDelta& delta, const GatedNorm& norm,
+                 Launcher& launcher) {
+  const DeltaHeads& heads = delta.heads;
+  const bool has_room = conv.reach() + longest_run(conv.table) <= conv.history.length;
+  launcher.dispatch({"delta_net",
+                     kMaxThreads,
+                     {heads.key_heads, heads.value_heads, heads.tiled, norm.sigmoid_gate,
+                      delta.snapshot_slots != nullptr, conv.history.length, has_room}},
+                    int64_t{delta.table.run_count} * heads.value_heads,
+                    DeltaNetArgs{.runs = delta.table.runs,
+                                 .x = mirror_f32(conv.x).data,
+                                 .taps = conv.kernel,
+                                 .history = conv.history.data,
+                                 .a = delta.a.data,
+                                 .b = delta.b.data,
+                                 .decay_rate = delta.decay_rate,
+                                 .a_bias = delta.a_bias,
+                                 .state = delta.state,
+                                 .snapshot_slots = delta.snapshot_slots,
+                                 .source_slots = delta.source_slots,
+                                 .gate = mirror_f32(norm.gate).data,
+                                 .gain = norm.gain,
+                                 .y = mirror_f32(norm.out).data,
+                                 .epsilon = norm.epsilon});
+  // A longer run would overwrite what another head has yet to read, so its history is left for
+  // the plain convolution to store.
+  if (!has_room) queue_op(conv, launcher);
 }
 
 }  // namespace godwit::vulkan

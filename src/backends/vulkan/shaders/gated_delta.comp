@@ -11,7 +11,7 @@
 #include "lib/shader.glsl"
 
 #include "args/recurrent.h"
-#include "lib/logarithm.glsl"
+#include "lib/delta.glsl"
 #include "lib/optional.glsl"
 #include "lib/quads.glsl"
 #include "lib/reduce.glsl"
@@ -25,7 +25,6 @@ layout(constant_id = 5) const bool kSnapshots = false;
 const int kColumns = 2 * kDeltaTeams;
 const int kKeyQuads = (kKeyDim + 4 * kLanes - 1) / (4 * kLanes);  // of a lane
 const int kValueQuads = kColumns / 4 / kLanes;
-const float kEpsilon = 1e-6;
 
 ARGUMENTS(GatedDeltaArgs);
 ARRAY_OF(FloatPairs, vec2, 8);
@@ -97,8 +96,6 @@ void fetch(int row) {
   if (kSnapshots) next_snapshot_slot = Ints(args.snapshot_slots).at[row];
 }
 
-float softplus(float x) { return max(x, 0.0) + log1p(exp(-abs(x))); }
-
 void stage(float decay_rate, float a_bias) {
   vec2 squares = vec2(0);
   float overlap = 0;
@@ -107,7 +104,7 @@ void stage(float decay_rate, float a_bias) {
     overlap += dot(next_query[i], next_key[i]);
   }
   overlap = team_sum(overlap, kLanes);
-  const vec2 scales = inversesqrt((team_sum(squares, kLanes) + kEpsilon) * vec2(kKeyDim, 1));
+  const vec2 scales = inversesqrt((team_sum(squares, kLanes) + kLengthEpsilon) * vec2(kKeyDim, 1));
   [[unroll]] for (int i = 0; i < kKeyQuads; ++i) {
     queries[team][quad_of(i)] = next_query[i] * scales.x;
     keys[team][quad_of(i)] = next_key[i] * scales.y;
@@ -117,7 +114,7 @@ void stage(float decay_rate, float a_bias) {
     values[team][2 * quad_of(i) + 1] = next_value[i].zw;
   }
   if (lane != 0) return;
-  gates[team] = vec4(exp(decay_rate * softplus(next_gates.x + a_bias)), sigmoid(next_gates.y),
+  gates[team] = vec4(delta_gates(next_gates.x + a_bias, next_gates.y, decay_rate),
                      overlap * scales.x * scales.y, 0);
   if (kSnapshots) snapshot_slots[team] = next_snapshot_slot;
 }

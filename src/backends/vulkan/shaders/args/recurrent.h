@@ -51,6 +51,28 @@ struct GatedNormArgs {
   int sigmoid_gate;
 };
 
+/// The shape for which the three ops have one kernel.
+const int kDeltaNetDim = 128;
+const int kDeltaNetTaps = 4;
+
+struct DeltaNetArgs {
+  Address runs;
+  Address x;
+  Address taps;
+  Address history;
+  Address a;
+  Address b;
+  Address decay_rate;
+  Address a_bias;
+  Address state;
+  Address snapshot_slots;
+  Address source_slots;
+  Address gate;
+  Address gain;
+  Address y;
+  float epsilon;
+};
+
 #ifdef __cplusplus
 }  // namespace godwit::vulkan
 #endif
