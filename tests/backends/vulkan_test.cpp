@@ -207,6 +207,21 @@ TEST_F(VulkanRuntime, ADiscreteCardsMemoryIsChosenByItsUse) {
   EXPECT_EQ(choice(vulkan::Where::kWindow), 3);
 }
 
+TEST_F(VulkanRuntime, AShaderThatFailsToCompileIsNamedAndTriedAgain) {
+  const std::set<vulkan::Kernel> kernels = {{"norm", 64}, {"norm", 128}, {"norm", 256}};
+  const auto real =
+      std::exchange(driver().CreateComputePipelines,
+                    [](auto, auto, auto, auto, auto, auto) { return VK_ERROR_OUT_OF_HOST_MEMORY; });
+  EXPECT_THAT([&] { gpu_->prepare(kernels); },
+              ThrowsMessage<Error>(HasSubstr("compiling the shader norm")));
+  const auto failing = std::exchange(driver().CreateComputePipelines, real);
+  gpu_->prepare(kernels);
+  driver().CreateComputePipelines = failing;
+  std::set<VkPipeline> pipelines;
+  for (const vulkan::Kernel& kernel : kernels) pipelines.insert(gpu_->pipeline(kernel));
+  EXPECT_EQ(pipelines.size(), kernels.size());
+}
+
 TEST_F(VulkanRuntime, AFailedAllocationSaysWhy) {
   EXPECT_THAT([&] { backend_->allocate(backend_->largest_allocation() + 1); },
               ThrowsMessage<Error>(HasSubstr("GB at once")));

@@ -103,15 +103,23 @@ class ProgramMeasurer final : public Measurer {
 
   size_t pinned_bytes() const { return pinned_.used(); }
   size_t stash_bytes() const { return stash_.used(); }
+  const std::set<Kernel>& kernels() const { return kernels_; }
 
   std::byte* pinned(size_t bytes) override { return pinned_.take(bytes); }
   Address address_of(const void* pinned) const override { return pinned; }
   void call_host(const std::function<void(ThreadPool&)>& /*function*/) override {}
 
  private:
+  void record(const Kernel& kernel, int64_t groups, std::span<const std::byte> args,
+              Order order) override {
+    Measurer::record(kernel, groups, args, order);
+    if (groups > 0) kernels_.insert(kernel);
+  }
+
   Address store(std::span<const std::byte> bytes) override { return stash_.take(bytes.size()); }
 
   Arena pinned_, stash_;
+  std::set<Kernel> kernels_;
 };
 
 /// One submission, and what the host does once it has run.
@@ -190,6 +198,7 @@ class RecordedProgram final : public Executable {
                   void* workspace)
       : queue_(std::move(queue)), host_threads_(host_threads) {
     const ProgramMeasurer needs(ops, queue_->gpu());
+    queue_->gpu().prepare(needs.kernels());
     if (needs.pinned_bytes() > 0) pinned_ = queue_->allocate(needs.pinned_bytes(), Where::kHost);
     if (needs.stash_bytes() > 0) stash_ = queue_->allocate(needs.stash_bytes(), Where::kWindow);
     segments_ = ProgramRecorder(*queue_, workspace, pinned_.get(), stash_.get()).record_all(ops);

@@ -1,9 +1,11 @@
 #include "backends/vulkan/gpu.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "backends/vulkan/shaders.h"
 #include "core/error.h"
+#include "core/thread_pool.h"
 
 namespace godwit::vulkan {
 namespace {
@@ -97,6 +99,21 @@ VkPipeline Gpu::pipeline(const Kernel& kernel) {
   const std::lock_guard lock(mutex_);
   const auto found = pipelines_.find(kernel);
   return found != pipelines_.end() ? found->second : pipelines_[kernel] = compile(kernel);
+}
+
+void Gpu::prepare(const std::set<Kernel>& kernels) {
+  const std::lock_guard lock(mutex_);
+  std::vector<Kernel> missing;
+  std::ranges::copy_if(kernels, std::back_inserter(missing),
+                       [&](const Kernel& kernel) { return !pipelines_.contains(kernel); });
+  if (missing.empty()) return;
+  std::mutex storing;
+  ThreadPool threads(std::min(static_cast<int>(missing.size()), available_cores()));
+  threads.for_each(std::ssize(missing), [&](int64_t i, int /*thread*/) {
+    VkPipeline compiled = compile(missing[i]);
+    const std::lock_guard alone(storing);
+    pipelines_[missing[i]] = compiled;
+  });
 }
 
 VkPipeline Gpu::compile(const Kernel& kernel) const {

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 
 #include "backends/vulkan/adapter.h"
 #include "backends/vulkan/allocation.h"
@@ -52,6 +53,8 @@ class Gpu {
   VkPipelineLayout layout() const { return layout_; }
   /// Compiles it on first use.
   VkPipeline pipeline(const Kernel& kernel);
+  /// Compiles those that are new, side by side. A driver may take half a second over each.
+  void prepare(const std::set<Kernel>& kernels);
   /// See Launcher::constant.
   Address constant(std::span<const std::byte> table);
 
