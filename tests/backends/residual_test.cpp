@@ -50,7 +50,8 @@ Case accumulate_then_mix(const Mixer& mixer) {
   };
 }
 
-Case ngram_embed(WeightType type, int width, int size, int heads, bool pinned) {
+Case ngram_embed(WeightType type, int width, int size, int heads, bool pinned,
+                 const char* name = "out") {
   return [=](Rig& rig) {
     std::vector<uint64_t> sizes;
     std::vector<uint64_t> offsets;
@@ -69,7 +70,7 @@ Case ngram_embed(WeightType type, int width, int size, int heads, bool pinned) {
     NgramTable table = rig.ngram_table({type, rows, width}, pinned ? 1 : 5, pinned);
     if (type == kF8_E4M3) table.scale = 0.3f;
     return std::vector<Op>{
-        NgramEmbed{rig.table(), hash, table, rig.output("out", heads * width, kExact)}};
+        NgramEmbed{rig.table(), hash, table, rig.output(name, heads * width, kExact)}};
   };
 }
 
@@ -175,6 +176,17 @@ TEST_P(Ops, NgramEmbed) {
     check_sequences(fmt::format("{}, 4-grams", mode), runs, ngram_embed(kQ8_0, 32, 4, 6, pinned));
     check_sequences(fmt::format("{}, 2-grams", mode), runs, ngram_embed(kBF16, 12, 2, 2, pinned));
   }
+}
+
+// A back end may send for a mapped table's rows before the ops that come first.
+TEST_P(Ops, NgramEmbedAmongOtherOps) {
+  GODWIT_EMULATE_ONE_PRECISION();
+  check_sequences("two tables", {{0, 9}, {70, 3}}, [](Rig& rig) {
+    return std::vector<Op>{norm(rig, rig.input(DType::kF32, 72)),
+                           ngram_embed(kQ8_0, 32, 4, 6, false, "first")(rig).front(),
+                           accumulate(rig, 1, 72, DType::kF32),
+                           ngram_embed(kBF16, 12, 2, 2, false, "second")(rig).front()};
+  });
 }
 
 TEST_P(Ops, NgramGate) {

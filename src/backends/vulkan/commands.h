@@ -6,6 +6,8 @@ namespace godwit::vulkan {
 
 /// Makes later shaders and copies wait for earlier ones, and see what they wrote.
 void record_barrier(const Api& api, VkCommandBuffer commands);
+/// Lets the host see what earlier commands wrote, once it has waited for their submission.
+void record_host_barrier(const Api& api, VkCommandBuffer commands);
 
 /// A command buffer in a pool of its own, so that no lock is needed to record it.
 class Commands {

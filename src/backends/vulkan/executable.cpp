@@ -107,7 +107,7 @@ class ProgramMeasurer final : public Measurer {
 
   std::byte* pinned(size_t bytes) override { return pinned_.take(bytes); }
   Address address_of(const void* pinned) const override { return pinned; }
-  void call_host(const std::function<void(ThreadPool&)>& /*function*/) override {}
+  void ask_host(const Question& question, const Answer& /*answer*/) override { question(*this); }
 
  private:
   void record(const Kernel& kernel, int64_t groups, std::span<const std::byte> args,
@@ -122,12 +122,17 @@ class ProgramMeasurer final : public Measurer {
   std::set<Kernel> kernels_;
 };
 
-/// One submission, and what the host does once it has run.
+/// One submission, and what the host must do for the next.
 struct Segment {
   explicit Segment(const Gpu& gpu) : commands(gpu) { commands.begin(Commands::Use::kReplayed); }
 
   Commands commands;
-  std::function<void(ThreadPool&)> then;
+  Launcher::Answer then;
+};
+
+struct Recording {
+  std::unique_ptr<Segment> questions;  ///< null if the host is not asked any
+  std::deque<Segment> segments;
 };
 
 class ProgramRecorder final : public Recorder {
@@ -138,7 +143,7 @@ class ProgramRecorder final : public Recorder {
         pinned_(pinned),
         stash_(stash) {}
 
-  std::deque<Segment> record_all(std::span<const Op> ops) && {
+  Recording record_all(std::span<const Op> ops) && {
     start_segment();
     while (!ops.empty()) {
       const Unit unit = take_front(ops);
@@ -149,14 +154,21 @@ class ProgramRecorder final : public Recorder {
       filled_ += op_share_;
     }
     segments_.back().commands.end();
-    return std::move(segments_);
+    if (questions_) {
+      record_host_barrier(queue_.gpu().api(), questions_->commands.handle());
+      questions_->commands.end();
+    }
+    return {std::move(questions_), std::move(segments_)};
   }
 
   std::byte* pinned(size_t bytes) override { return pinned_.take(bytes); }
   Address address_of(const void* pinned) const override { return queue_.address_of(pinned); }
 
-  void call_host(const std::function<void(ThreadPool&)>& function) override {
-    segments_.back().then = function;
+  void ask_host(const Question& question, const Answer& answer) override {
+    if (!questions_) questions_ = std::make_unique<Segment>(queue_.gpu());
+    Recorder ahead(queue_.gpu(), questions_->commands.handle(), nullptr);
+    question(ahead);
+    segments_.back().then = answer;
     start_segment();
   }
 
@@ -187,6 +199,7 @@ class ProgramRecorder final : public Recorder {
 
   Queue& queue_;
   Arena pinned_, stash_;
+  std::unique_ptr<Segment> questions_;
   std::deque<Segment> segments_;
   double op_share_ = 0;
   double filled_ = 0;  ///< of the last segment
@@ -201,17 +214,19 @@ class RecordedProgram final : public Executable {
     queue_->gpu().prepare(needs.kernels());
     if (needs.pinned_bytes() > 0) pinned_ = queue_->allocate(needs.pinned_bytes(), Where::kHost);
     if (needs.stash_bytes() > 0) stash_ = queue_->allocate(needs.stash_bytes(), Where::kWindow);
-    segments_ = ProgramRecorder(*queue_, workspace, pinned_.get(), stash_.get()).record_all(ops);
+    recording_ = ProgramRecorder(*queue_, workspace, pinned_.get(), stash_.get()).record_all(ops);
   }
   RecordedProgram(const RecordedProgram&) = delete;
   RecordedProgram& operator=(const RecordedProgram&) = delete;
   ~RecordedProgram() override { queue_->settle(); }
 
   void run() override {
-    for (const Segment& segment : segments_) {
+    const auto& [questions, segments] = recording_;
+    const Queue::Ticket asked = questions ? queue_->submit(questions->commands) : 0;
+    for (const Segment& segment : segments) {
       queue_->submit(segment.commands);
       if (!segment.then) continue;
-      queue_->wait();
+      queue_->wait_for(asked);
       segment.then(host_threads_);
     }
   }
@@ -220,7 +235,7 @@ class RecordedProgram final : public Executable {
   std::shared_ptr<Queue> queue_;
   ThreadPool& host_threads_;
   Buffer pinned_, stash_;
-  std::deque<Segment> segments_;
+  Recording recording_;
 };
 
 }  // namespace

@@ -14,7 +14,7 @@ Address Launcher::address_of(const void* /*pinned*/) const {
   fail("only a program has pinned memory");
 }
 
-void Launcher::call_host(const std::function<void(ThreadPool&)>& /*function*/) {
+void Launcher::ask_host(const Question& /*question*/, const Answer& /*answer*/) {
   fail("only a program can call the host");
 }
 

@@ -75,14 +75,19 @@ class Launcher {
   /// Read-only data of static lifetime, such as a codebook, which the device keeps a copy of.
   virtual Address constant(std::span<const std::byte> table) = 0;
 
+  using Question = std::function<void(Launcher&)>;
+  using Answer = std::function<void(ThreadPool&)>;
+
   // Only a program's launcher has these three.
 
   /// Host memory that the device can reach, for as long as the program lives.
   virtual std::byte* pinned(size_t bytes);
   /// Where shaders find host memory from pinned() or Backend::allocate_pinned.
   virtual Address address_of(const void* pinned) const;
-  /// Runs `function` on the host, between the kernels before it and those after.
-  virtual void call_host(const std::function<void(ThreadPool&)>& function);
+  /// Runs `answer` on the host, after the kernels that `question` queues and before those that
+  /// follow. The question is put ahead of the whole program, so that the host answers while the
+  /// ops before this one run. It must read nothing that they write, and has no workspace.
+  virtual void ask_host(const Question& question, const Answer& answer);
 
  protected:
   virtual void record(const Kernel& kernel, int64_t groups, std::span<const std::byte> args,

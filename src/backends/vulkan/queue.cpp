@@ -117,20 +117,21 @@ void Queue::record(size_t bytes, const std::function<void(VkCommandBuffer)>& sha
   if (batch.written >= kMostWrittenBytes) flush();
 }
 
-void Queue::submit(const Commands& commands) {
+Queue::Ticket Queue::submit(const Commands& commands) {
   const std::lock_guard lock(mutex_);
   flush(commands.handle());
+  return submitted_;
+}
+
+void Queue::wait_for(Ticket ticket) const {
+  const std::lock_guard lock(mutex_);
+  await(ticket);
 }
 
 void Queue::wait() {
   const std::lock_guard lock(mutex_);
   if (!is_open_ && finished_ == submitted_) return;
-  const VkMemoryBarrier barrier{.sType = VK_STRUCTURE_TYPE_MEMORY_BARRIER,
-                                .srcAccessMask = VK_ACCESS_MEMORY_WRITE_BIT,
-                                .dstAccessMask = VK_ACCESS_HOST_READ_BIT};
-  gpu_->api().CmdPipelineBarrier(open_batch().commands.handle(), VK_PIPELINE_STAGE_ALL_COMMANDS_BIT,
-                                 VK_PIPELINE_STAGE_HOST_BIT, 0, 1, &barrier, 0, nullptr, 0,
-                                 nullptr);
+  record_host_barrier(gpu_->api(), open_batch().commands.handle());
   flush();
   await(submitted_);
   finished_ = submitted_;
@@ -181,7 +182,7 @@ void Queue::flush(VkCommandBuffer then) {
   }
   if (then) buffers[count++] = then;
 
-  const uint64_t ticket = submitted_ + 1;
+  const Ticket ticket = submitted_ + 1;
   const VkTimelineSemaphoreSubmitInfo signal{
       .sType = VK_STRUCTURE_TYPE_TIMELINE_SEMAPHORE_SUBMIT_INFO,
       .signalSemaphoreValueCount = 1,
@@ -196,7 +197,7 @@ void Queue::flush(VkCommandBuffer then) {
   if (batch) batch->ticket = ticket;
 }
 
-void Queue::await(uint64_t ticket) const {
+void Queue::await(Ticket ticket) const {
   if (ticket <= finished_) return;
   const VkSemaphoreWaitInfo info{.sType = VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO,
                                  .semaphoreCount = 1,

@@ -15,6 +15,9 @@ namespace godwit::vulkan {
 /// Copies gather in a batch, which is submitted with the next command buffer or wait.
 class Queue : public std::enable_shared_from_this<Queue> {
  public:
+  /// Counts submissions.
+  using Ticket = uint64_t;
+
   /// It must be held by a shared_ptr, which its buffers share.
   explicit Queue(std::shared_ptr<Gpu> gpu);
   Queue(const Queue&) = delete;
@@ -37,7 +40,9 @@ class Queue : public std::enable_shared_from_this<Queue> {
   void record(size_t bytes, const std::function<void(VkCommandBuffer)>& shaders);
 
   /// `commands` must live until a later wait.
-  void submit(const Commands& commands);
+  Ticket submit(const Commands& commands);
+  /// Waits for one submission and those before it.
+  void wait_for(Ticket ticket) const;
   /// Afterwards the host sees what the device wrote.
   void wait();
   /// A wait for destructors. A lost device runs nothing more, and the next call reports it.
@@ -50,8 +55,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
     Commands commands;
     Allocation staging;
     size_t staged = 0;
-    size_t written = 0;   ///< by its shaders
-    uint64_t ticket = 0;  ///< of its last submission
+    size_t written = 0;  ///< by its shaders
+    Ticket ticket = 0;   ///< of its last submission
   };
   struct Place {
     const Allocation* allocation;
@@ -64,7 +69,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   Place stage(size_t& bytes);
   void record_copy(Place to, Place from, size_t bytes);
   void flush(VkCommandBuffer then = VK_NULL_HANDLE);
-  void await(uint64_t ticket) const;
+  void await(Ticket ticket) const;
 
   std::shared_ptr<Gpu> gpu_;
   mutable std::recursive_mutex mutex_;  // buffers are freed from any thread
@@ -73,7 +78,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   size_t current_ = 0;
   bool is_open_ = false;
   VkSemaphore timeline_ = VK_NULL_HANDLE;
-  uint64_t submitted_ = 0, finished_ = 0;
+  Ticket submitted_ = 0, finished_ = 0;
 };
 
 }  // namespace godwit::vulkan

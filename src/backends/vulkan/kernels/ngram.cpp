@@ -34,9 +34,11 @@ Address gather_on_host(const NgramTable& table, const Ngrams& ngrams, Launcher& 
   const int64_t bytes = table.row_bytes();
   const auto* indices = reinterpret_cast<int64_t*>(launcher.pinned(count * sizeof(int64_t)));
   std::byte* const rows = launcher.pinned(count * bytes);
-  launcher.dispatch({"ngram_hash", kThreadUnit}, ceil_div(count, kThreadUnit),
-                    NgramHashArgs{ngrams, launcher.address_of(indices)});
-  launcher.call_host([=](ThreadPool& threads) {
+  const NgramHashArgs args{ngrams, launcher.address_of(indices)};
+  const auto hash = [&](Launcher& ahead) {
+    ahead.dispatch({"ngram_hash", kThreadUnit}, ceil_div(count, kThreadUnit), args);
+  };
+  launcher.ask_host(hash, [=](ThreadPool& threads) {
     threads.for_each(count, [&](int64_t i, int /*thread*/) {
       std::memcpy(rows + i * bytes, table.row(indices[i]), bytes);
     });
