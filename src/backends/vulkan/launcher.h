@@ -35,9 +35,9 @@ struct Traits {
 
 /// A shader and its specialisation constants. Each distinct one is a pipeline to compile.
 struct Kernel {
-  std::string_view shader;             ///< the stem of its file in shaders/
-  int threads = 0;                     ///< constant 0: a multiple of 64, or of the subgroup size
-  std::array<int32_t, 9> constants{};  ///< 1 to 9
+  std::string_view shader;              ///< the stem of its file in shaders/
+  int threads = 0;                      ///< constant 0: a multiple of 64, or of the subgroup size
+  std::array<int32_t, 14> constants{};  ///< 1 to 14
 
   auto operator<=>(const Kernel&) const = default;
 };

@@ -109,13 +109,20 @@ void attend_in_f32(const Attention& op, Launcher& launcher) {
   // A sparse row is bound by latency, which falls with the work of each thread.
   const bool is_short = op.table.phase == Phase::kDecode && op.selection.blocks;
   const Tiling tiling(op, is_short ? 4 : kTileFeatures / room / 4 * 4);
-  const Kernel kernel = kernel_for(op, "attention", kThreads, tiling.queries(4), room / 4);
+  const auto kernel_knowing = [&](auto... shape) {
+    return kernel_for(op, "attention", kThreads, tiling.queries(4), room / 4, 0, shape...);
+  };
   if (op.table.phase == Phase::kPrefill) {
-    attend(op, kernel, tiling, {.splits = 1, .step_keys = kThreads}, launcher);
+    attend(op, kernel_knowing(), tiling, {.splits = 1, .step_keys = kThreads}, launcher);
     return;
   }
 
-  const AttentionArgs args = attend(op, kernel, tiling, split_keys(op, tiling, launcher), launcher);
+  const Partials partials = split_keys(op, tiling, launcher);
+  const Kernel kernel =
+      is_short ? kernel_knowing(op.keys.dim, op.keys.features(), op.keys.heads, op.group(),
+                                tiling.heads, partials.step_keys, op.selection.block_tokens)
+               : kernel_knowing();
+  const AttentionArgs args = attend(op, kernel, tiling, partials, launcher);
   launcher.dispatch({"attention_merge", kMaxThreads},
                     int64_t{op.q.rows} * op.heads() * ceil_div(op.keys.dim, kMergedColumns),
                     MergeArgs{args.table, args.result, args.blocks, args.partials, op.keys.dim,

@@ -130,7 +130,7 @@ int64_t partial_index(Tile tile, int query, int split) {
 }
 
 void finish(Tile tile, int split) {
-  const bool is_partial = args.partials.sums != kAbsent;
+  const bool is_partial = kIsShort || args.partials.sums != kAbsent;
   total = team_sum(total, 4);
   if ((thread & 3) == 0 && thread / 4 < query_count(tile)) {
     factors[thread / 4] = 1 / total;

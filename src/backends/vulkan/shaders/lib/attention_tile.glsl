@@ -1,5 +1,5 @@
 // The queries that a workgroup of attention takes, and how it finds and reads their keys and values
-// in any type of cache. Declares `args`, constants 1 to 4 and main().
+// in any type of cache. Declares `args`, constants 1 to 4 and 8 to 14, and main().
 
 #include "lib/attention.glsl"
 #include "lib/cache.glsl"
@@ -18,6 +18,17 @@ layout(constant_id = 2) const bool kAligned = true;
 layout(constant_id = 3) const int kKeyFormat = 0;
 layout(constant_id = 4) const int kValueFormat = 0;
 
+// A sparse row in decoding has so little work that dividing by these would be most of its code, so
+// it knows them as constants. They are 0 for other rows.
+layout(constant_id = 8) const int kKnownDim = 0;
+layout(constant_id = 9) const int kKnownFeatures = 0;
+layout(constant_id = 10) const int kKnownCacheHeads = 0;
+layout(constant_id = 11) const int kKnownGroup = 0;
+layout(constant_id = 12) const int kKnownTileHeads = 0;
+layout(constant_id = 13) const int kKnownStepKeys = 0;
+layout(constant_id = 14) const int kKnownBlockTokens = 0;
+
+const bool kIsShort = kKnownDim > 0;
 const bool kCompressed = kKeyFormat != 0;
 
 // So few entries of a compressed cache are exact that their type is not worth a pipeline.
@@ -61,14 +72,17 @@ Tile tile_at(Share share, int first_row) {
   const Row row = row_at(args.table, first_row);
   Tile tile;
   tile.run = run_at(args.table, row.run);
+  tile.run.slot = row.slot;  // the same, but a trip to memory sooner
   tile.first_row = first_row;
   tile.rows = min(share.end_row, tile.run.first_row + tile.run.rows) - first_row;
   if (kCompressed && args.window.span > 0) {
     tile.rows = min(tile.rows, args.window.grain - (row.position & args.window.grain - 1));
   }
+  if (kIsShort) tile.rows = 1;
   tile.cache_head = share.cache_head;
   tile.first_head = share.cache_head * args.group + share.head_tile * args.tile_heads;
   tile.heads = min(args.tile_heads, args.group - share.head_tile * args.tile_heads);
+  if (kIsShort && args.group % args.tile_heads == 0) tile.heads = args.tile_heads;
   tile.position = row.position + tile.rows - 1;
   tile.selected = selected_keys(args.blocks, tile.position);
   tile.keys = visible_keys(args.blocks, tile.position);
@@ -173,7 +187,20 @@ int thread;
 // Works through one split of a tile's keys. The shader defines it.
 void attend(Tile tile, int split);
 
+void use_known_shape() {
+  args.keys.plane.dim = args.values.plane.dim = kKnownDim;
+  args.features = kKnownFeatures;
+  args.keys.plane.heads = kKnownCacheHeads;
+  args.group = kKnownGroup;
+  args.tile_rows = 1;
+  args.tile_heads = kKnownTileHeads;
+  args.partials.step_keys = kKnownStepKeys;
+  args.blocks.tokens = kKnownBlockTokens;
+  if (!kCompressed) args.keys.plane.type = args.values.plane.type = kPlaneType;
+}
+
 void main() {
+  if (kIsShort) use_known_shape();
   thread = thread_by_subgroup();
   const Share share = share_of(group_index());
   // With the test at the top, lavapipe 26 reads one row too many, and follows it to a run.
@@ -182,5 +209,5 @@ void main() {
     const Tile tile = tile_at(share, row);
     if (share.split * args.partials.step_keys < tile.keys) attend(tile, share.split);
     row += tile.rows;
-  } while (row < share.end_row);
+  } while (!kIsShort && row < share.end_row);
 }
