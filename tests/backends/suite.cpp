@@ -23,6 +23,18 @@ constexpr int kDecodedTokens = 3;
 const bool is_brief = std::getenv("GODWIT_TEST_BRIEF") != nullptr;
 constexpr int kBriefRows = 3;
 
+/// GODWIT_TEST_PART=I/N takes one in N of each test's cases, for I from 0. It spreads a test of
+/// many formats over processes, where a driver is slow to compile a kernel for each.
+bool is_in_part(const std::string& name) {
+  static const char* const part = std::getenv("GODWIT_TEST_PART");  // NOLINT(concurrency-mt-unsafe)
+  if (!part) return true;
+  const std::string text = part;
+  const size_t slash = text.find('/');
+  const size_t count = slash == std::string::npos ? 0 : std::stoul(text.substr(slash + 1));
+  require(std::stoul(text) < count, "GODWIT_TEST_PART is {}, and should be like 0/4", text);
+  return std::hash<std::string>()(name) % count == std::stoul(text);
+}
+
 class ReferenceExecutable final : public Executable {
  public:
   explicit ReferenceExecutable(std::span<const Op> ops) : ops_(ops.begin(), ops.end()) {}
@@ -237,6 +249,7 @@ void Ops::check_sequences(const std::string& name, const Runs& runs, const Case&
 
 void Ops::check_all(const std::string& name, const Case& record, const Schedule& referenced,
                     const Schedule& whole, const std::optional<Schedule>& split) try {
+  if (!is_in_part(name)) return;
   const Precision precision = GetParam().precision;
   const auto passes = [&](const char* comparison, const std::string& report) {
     if (!report.empty()) ADD_FAILURE() << name << ": " << comparison << report;
