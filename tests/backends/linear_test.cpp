@@ -90,6 +90,33 @@ Case routed_experts(Mixture shape, bool renormalize, Distribution logits) {
   };
 }
 
+/// The same, after the product that gives their logits.
+Case mixture_block(Mixture shape) {
+  return [=](Rig& rig) {
+    const std::vector<Op> ops = routed_experts(shape, true, normal)(rig);
+    const auto& first = std::get<Route>(ops[0]);
+    const auto& second = std::get<Experts>(ops[1]);
+    const Linear router{rig.arithmetic(),
+                        second.x,
+                        {{rig.weight(kF32, shape.experts, shape.hidden), first.logits},
+                         {rig.weight(kF32, 1, shape.hidden), second.shared_logit}}};
+    return std::vector<Op>{router, first, second};
+  };
+}
+
+/// The same with logits that no product gives, so that every back end chooses alike.
+Case beside_a_router(Mixture shape, Distribution logits) {
+  return [=](Rig& rig) {
+    std::vector<Op> ops = routed_experts(shape, true, logits)(rig);
+    const Linear router{
+        rig.arithmetic(),
+        std::get<Experts>(ops[1]).x,
+        {{rig.weight(kF32, 1, shape.hidden), rig.f32_output("logit", 1, kOneProduct)}}};
+    ops.insert(ops.begin(), router);
+    return ops;
+  };
+}
+
 Case embed(WeightType type, int cols, int streams) {
   return [=](Rig& rig) {
     return std::vector<Op>{Embed{rig.table(), rig.weight(type, Rig::kVocabulary, cols),
@@ -233,6 +260,18 @@ TEST_P(Ops, RouteThenExperts) {
   check_rows("10 of 512", {83, 12}, routed_experts({64, 32, 96, 512, 10}, true, normal));
   check_rows("32 of 40", {15, 4}, routed_experts({64, 96, 32, 40, 32}, false, normal));
   check_rows("all equal", {15, 4}, routed_experts({32, 32, 32, 300, 3}, true, zero));
+}
+
+TEST_P(Ops, LinearThenRouteThenExperts) {
+  if (GetParam().phase == Phase::kPrefill) GTEST_SKIP() << "only decoding fuses them";
+  GODWIT_EMULATE_ONE_PRECISION();
+  constexpr Mixture kMany{64, 32, 96, 512, 10};
+  check_rows("10 of 512", {15, 4}, beside_a_router(kMany, normal));
+  check_rows("ties", {5}, beside_a_router(kMany, [](float x) { return std::floor(x + 9); }));
+  check_rows("32 of 40", {5, 2}, beside_a_router({64, 96, 32, 40, 32}, normal));
+  check_rows("real", costly(2), beside_a_router({2560, 640, 640, 512, 10}, normal));
+  const Schedule steps = {{Phase::kDecode, {{0, 0, 1}}}, {Phase::kDecode, {{0, 1, 3}}}};
+  check_fusion("logits of its own", steps, mixture_block(kMany));
 }
 
 TEST_P(Ops, ExpertsAtRealWidths) {

@@ -12,6 +12,8 @@ set(shaders
   delta_net
   describe_batch
   embed
+  experts_down
+  experts_up
   gated_delta
   gated_norm
   gather_rows
@@ -21,7 +23,6 @@ set(shaders
   matmul_dot
   matmul_matrices
   matvec
-  matvec_experts
   mix_down
   mix_gates
   mix_up

@@ -66,6 +66,7 @@ template <class... Kinds>
 constexpr Rule kFusion = fusion<Kinds...>(std::index_sequence_for<Kinds...>());
 
 constexpr Rule kRules[] = {kFusion<Accumulate, MixStreams>,
+                           kFusion<Linear, Route, Experts>,
                            kFusion<Route, Experts>,
                            kFusion<Conv, GatedDelta, GatedNorm>,
                            kFusion<PrepareAttention, PrepareIndex>,

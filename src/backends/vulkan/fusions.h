@@ -18,6 +18,11 @@ void queue_fused(const Accumulate& update, const MixStreams& mix, Launcher& laun
 bool can_fuse(const Route& route, const Experts& experts);
 void queue_fused(const Route& route, const Experts& experts, Launcher& launcher);
 
+/// It starts beside the router, and the others' workgroups each choose their own expert.
+bool can_fuse(const Linear& router, const Route& route, const Experts& experts);
+void queue_fused(const Linear& router, const Route& route, const Experts& experts,
+                 Launcher& launcher);
+
 /// One kernel does all three, and the tensors between them hold nothing afterwards.
 bool can_fuse(const Conv& conv, const GatedDelta& delta, const GatedNorm& norm);
 void queue_fused(const Conv& conv, const GatedDelta& delta, const GatedNorm& norm,

@@ -22,6 +22,7 @@ void decode(const Accumulate& update, const MixStreams& op, Launcher& launcher) 
   Products products(launcher, op.arithmetic);
   const Streams input = streams_of(op, update);
   const int rows = op.out.rows;
+  const Teams::Rows tokens = Teams::sharing_weights(rows);
   const int streams = op.streams();
   const std::array constants = {streams, update.update ? 1 : 0};
   const auto rank = static_cast<int>(op.down.rows);
@@ -29,7 +30,8 @@ void decode(const Accumulate& update, const MixStreams& op, Launcher& launcher) 
       products.scratch(DType::kF32, rows * streams, rank + round_up(streams + 1, 4));
 
   const auto add_terms = [&](const Weight& weight, int first_term) {
-    const Teams teams(launcher.traits(), rows, op.out.cols, {.outputs = 4, .octets = 2});
+    const int outputs = rows == 1 && weight.rows <= MixStreams::kMaxStreams ? 1 : 4;
+    const Teams teams(launcher.traits(), tokens, op.out.cols, {.outputs = outputs, .octets = 2});
     products.dispatch(
         teams.kernel("mix_down", weight.type, weight.type, constants),
         ceil_div(weight.rows, teams.slots()) * streams * ceil_div(rows, teams.tokens()),
@@ -39,7 +41,7 @@ void decode(const Accumulate& update, const MixStreams& op, Launcher& launcher) 
   if (op.inject) add_terms(op.inject, rank);
   products.next_stage();
 
-  const Teams teams(launcher.traits(), rows, rank, {.outputs = rows == 1 ? 1 : 4, .octets = 6},
+  const Teams teams(launcher.traits(), tokens, rank, {.outputs = rows == 1 ? 1 : 4, .octets = 6},
                     streams);
   products.dispatch(
       teams.kernel("mix_up", op.up.type, op.up.type, constants),

@@ -25,6 +25,16 @@ int lanes_for(int wanted, int most, int subgroup_size) {
                                      std::bit_floor(static_cast<unsigned>(most))));
 }
 
+Teams teams_for(const Traits& traits, int rows, int64_t slots, int64_t cols, bool is_gated) {
+  const Teams::Rows input = Teams::sharing_weights(rows);
+  const int outputs = rows == 1 ? 2 : 4;
+  if (slots * cols < kFewWeights) return {traits, input, cols, {outputs, 2}};
+  if (is_gated || slots >= cols) return {traits, input, cols, {outputs, kMostSteps}};
+  // Few long rows are done soonest by workgroups that a large GPU can all start at once.
+  const Teams repeating(traits, input, cols, {.outputs = 1, .octets = 3, .rounds = 5});
+  return repeating.can_repeat() ? repeating : Teams(traits, input, cols, {outputs, 3});
+}
+
 /// The kernel of a prefill product, and the outputs in its tiles.
 struct Tiler {
   Kernel kernel;
@@ -59,14 +69,24 @@ Weights mirror(const Factor& factor, Launcher& launcher) {
           static_cast<int>(packed_row_bytes(factor))};
 }
 
-Teams::Teams(const Traits& traits, int rows, int64_t cols, Share share, int least_teams)
-    : tokens_(rows == 1 ? 1 : kMostTokens),
+Teams::Rows Teams::sharing_weights(int rows) {
+  return rows == 1 ? Rows{.together = 1, .known = 1} : Rows{.together = kMostTokens};
+}
+
+Teams::Teams(const Traits& traits, Rows rows, int64_t cols, Share share, int least_teams)
+    : rows_(rows),
       outputs_(share.outputs),
       octets_(static_cast<int>(cols / 8)),
       lanes_(lanes_for(ceil_div(octets_, share.octets), kMaxThreads / least_teams,
                        traits.subgroup_size)),
+      span_(std::min(lanes_, traits.subgroup_size)),
       threads_(
-          round_up(std::max(least_teams, kTeamThreads / lanes_) * lanes_, traits.subgroup_size)) {}
+          round_up(std::max(least_teams, kTeamThreads / lanes_) * lanes_, traits.subgroup_size)),
+      rounds_(can_repeat() ? share.rounds : 1) {}
+
+bool Teams::can_repeat() const {
+  return rows_.together == 1 && octets_ % lanes_ == 0 && octets_ / lanes_ <= kMostSteps;
+}
 
 Kernel Teams::kernel(std::string_view shader, WeightType even, WeightType odd,
                      std::array<int32_t, 2> own) const {
@@ -74,8 +94,8 @@ Kernel Teams::kernel(std::string_view shader, WeightType even, WeightType odd,
   const int steps = ceil_div(each, ceil_div(each, kMostSteps));
   return {shader,
           threads_,
-          {own[0], own[1], tokens_, packed_format(even), packed_format(odd), lanes_, steps,
-           octets_ == steps * lanes_, outputs_}};
+          {own[0], own[1], rows_.together, packed_format(even), packed_format(odd), lanes_, steps,
+           octets_ == steps * lanes_, outputs_, rows_.known, rounds_, span_}};
 }
 
 Tensor Products::scratch(DType type, int rows, int64_t cols) {
@@ -84,19 +104,14 @@ Tensor Products::scratch(DType type, int rows, int64_t cols) {
   return made;
 }
 
-void Products::matvec(const Factor& weights, const Factor& up, const Tensor& x, const Tensor& y,
-                      const Tensor& ids) {
+void Products::matvec(const Factor& weights, const Factor& up, const Tensor& x, const Tensor& y) {
   const int64_t slots = up.data ? 2 * weights.rows : weights.rows;
-  // Each choice has an expert of its own, so no weights serve two.
-  const int rows = ids ? 1 : y.rows;
-  const bool is_small = !ids && slots * weights.cols < kFewWeights;
-  const Teams teams(launcher_.traits(), rows, weights.cols,
-                    {.outputs = rows == 1 ? 2 : 4, .octets = is_small ? 2 : kMostSteps});
+  const Teams teams = teams_for(launcher_.traits(), y.rows, slots, weights.cols, up.data);
   const Kernel kernel =
       teams.kernel("matvec", weights.type, up.data ? up.type : weights.type, {up.data ? 1 : 0});
   dispatch(kernel, ceil_div(slots, teams.slots()) * ceil_div(y.rows, teams.tokens()),
            MatvecArgs{mirror(weights, launcher_), mirror(up, launcher_), mirror_f32(x),
-                      mirror_f32(y), ids.data, y.rows, y.rows / x.rows});
+                      mirror_f32(y), y.rows});
 }
 
 bool Products::uses_matrices() const {

@@ -28,26 +28,43 @@ Weights mirror(const Factor& factor, Launcher& launcher);
 /// depend on the number of rows.
 class Teams {
  public:
-  /// What one thread takes.
-  struct Share {
-    int outputs;  ///< rows of weights
-    int octets;   ///< of each, if a workgroup has enough threads
+  /// The rows of the input.
+  struct Rows {
+    int together;   ///< that a workgroup takes
+    int known = 0;  ///< their number, if it is worth a pipeline of its own
   };
 
-  /// For `rows` of the input, each of `cols`, and at least `least_teams` to a workgroup.
-  Teams(const Traits& traits, int rows, int64_t cols, Share share, int least_teams = 1);
+  /// What one thread takes.
+  struct Share {
+    int outputs;  ///< rows of weights at once
+    int octets;   ///< of each, if a workgroup has enough threads
+    /// If can_repeat(), how many times it does so with the same input.
+    int rounds = 1;
+  };
 
-  /// The rows of the input, and those of the weights, that a workgroup takes.
-  int tokens() const { return tokens_; }
-  int slots() const { return threads_ / lanes_ * outputs_; }
+  /// For rows that all meet the same weights.
+  static Rows sharing_weights(int rows);
+
+  /// For an input of `cols`, and at least `least_teams` to a workgroup.
+  Teams(const Traits& traits, Rows rows, int64_t cols, Share share, int least_teams = 1);
+
+  /// Whether a thread can keep its part of the input in registers.
+  bool can_repeat() const;
+
+  int threads() const { return threads_; }
+  int tokens() const { return rows_.together; }
+  /// The rows of weights that a team takes, and those of a workgroup.
+  int team_slots() const { return outputs_ * rounds_; }
+  int slots() const { return threads_ / lanes_ * team_slots(); }
 
   /// `own` are the shader's constants, which come before those of lib/matvec.glsl.
   Kernel kernel(std::string_view shader, WeightType even, WeightType odd,
                 std::array<int32_t, 2> own) const;
 
  private:
-  int tokens_, outputs_, octets_;
-  int lanes_, threads_;
+  Rows rows_;
+  int outputs_, octets_;
+  int lanes_, span_, threads_, rounds_;
 };
 
 /// What an operand is made of: `kind` and the rest are as in OperandArgs.
@@ -97,9 +114,8 @@ class Products {
   /// The type of what one product of a prefill hands to the next.
   DType carried() const { return precision_ == Precision::kFast ? DType::kBF16 : DType::kF32; }
 
-  /// In decoding, as MatvecArgs says. `up` and `ids` may be absent.
-  void matvec(const Factor& weights, const Factor& up, const Tensor& x, const Tensor& y,
-              const Tensor& ids = {});
+  /// In decoding, as MatvecArgs says. `up` may be absent.
+  void matvec(const Factor& weights, const Factor& up, const Tensor& x, const Tensor& y);
 
   /// In prefill. The products of the result with `factors` belong in a later stage.
   Operands operands(const Source& source, std::span<const Factor> factors);

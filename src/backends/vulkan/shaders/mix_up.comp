@@ -40,8 +40,9 @@ vec4 mean_terms(int row, int quad) {
 }
 
 // Also stores the updated residual, whose columns no other workgroup reads.
-void norm_slot(int token, int slot) {
-  const int row = first_row + token, stream = slot % kStreams, col = first_output + slot / kStreams;
+void norm_slot(int token, uint slot) {
+  const int row = first_row + token, stream = int(slot % kStreams);
+  const int col = first_output + int(slot / kStreams);
   if (slot >= kGroupOutputs * kStreams || col >= args.streams.width) return;
   precise float x = Floats(stream_address(row, stream)).at[col];
   if (kHasUpdate) x += ConstFloats(update_address(row)).at[col] * update_weight(row, stream);
@@ -50,6 +51,13 @@ void norm_slot(int token, int slot) {
                               ConstFloats(terms_of(row, stream)).at[args.terms.cols - 1];
   normed[token][slot] = value;
   if (kHasUpdate) Floats(stream_address(row, stream)).at[col] = x;
+}
+
+void store_inject_weight(int row, int stream) {
+  precise float sum = 0;
+  [[unroll]] for (int s = 0; s < kStreams; ++s)
+    sum += ConstFloats(terms_of(row, s)).at[args.rank + stream];
+  Floats(args.inject_weights).at[row * kStreams + stream] = 2 * sigmoid(sum / kStreams);
 }
 
 void finish(int token, int place) {
@@ -66,26 +74,27 @@ void main() {
   start_product(product);
 
   // These loops start from opposite ends of the workgroup, so that their loads wait together.
-  const uint quads = args.rank / 4;
-  for (uint i = thread_index(); i < token_count * quads; i += kThreads) {
+  const uint thread = gl_LocalInvocationIndex, from_end = kThreads - 1 - thread;
+  const uint quads = uint(args.rank) / 4;
+  for (uint i = thread; i < token_count * quads; i += kThreads) {
     const int token = kTokens == 1 ? 0 : int(i / quads);
     const int quad = int(i - token * quads);
     const vec4 mean = mean_terms(first_row + token, quad);
     low_rank[token][quad] = mean * sigmoid(mean);
   }
-  const int from_end = kThreads - 1 - thread_index();
-  for (int i = from_end; i < token_count * kSlots; i += kThreads) norm_slot(i / kSlots, i % kSlots);
+  [[unroll]] for (uint first = 0; first < kTokens * kSlots; first += kThreads) {
+    const uint i = first + from_end;
+    if (i < token_count * kSlots) norm_slot(int(i / kSlots), i % kSlots);
+  }
   barrier();
   multiply(product, false);
 
-  for (int i = thread_index(); i < kTokens * kGroupOutputs; i += kThreads) {
-    const int token = i % kTokens, place = i / kTokens;
+  [[unroll]] for (uint first = 0; first < kTokens * kGroupOutputs; first += kThreads) {
+    const int token = int((first + thread) / kGroupOutputs);
+    const int place = int((first + thread) % kGroupOutputs);
     if (token < token_count && first_output + place < args.streams.width) finish(token, place);
   }
   if (args.inject_weights != kAbsent && first_output == 0 && from_end < token_count * kStreams) {
-    const int stream = from_end % kStreams;
-    const vec4 means = mean_terms(first_row + from_end / kStreams, int(quads) + stream / 4);
-    Floats(args.inject_weights).at[first_row * kStreams + from_end] =
-        2 * sigmoid(means[stream % 4]);
+    store_inject_weight(first_row + int(from_end / kStreams), int(from_end % kStreams));
   }
 }

@@ -22,24 +22,31 @@ struct EmbedArgs {
   int cols;
 };
 
-/// With `up`, y = silu(x weights^T) * (x up^T). With `ids`, row i of y is the product of row
-/// i / uses of x with expert ids[i].
+/// With `up`, y = silu(x weights^T) * (x up^T).
 struct MatvecArgs {
   Weights weights;
   Weights up;
   Matrix x;
   Matrix y;
-  Address ids;
   int rows;
-  int uses;
 };
 
-/// y = sum_i shares[i] x[i] weights[ids[i]]^T + sigmoid(shared_logit) always, for each row's
-/// choices.
-struct MatvecExpertsArgs {
-  Weights weights;
-  Matrix x;  ///< a row for each choice
-  Address ids;
+/// y = silu(x gate^T) * (x up^T), in a row for each choice and with its expert's matrices.
+struct ExpertsUpArgs {
+  Weights gate;
+  Weights up;
+  Matrix x;
+  Matrix choices;  ///< the ids, or the logits that they follow from
+  Address y;
+  Address downs;         ///< the table of the experts' last matrices
+  Address chosen_downs;  ///< gets each choice's, which spares the next stage a trip to memory
+  int rows;              ///< of y
+};
+
+/// y = sum_i shares[i] x[i] weights[i]^T + sigmoid(shared_logit) always, for each row's choices.
+struct ExpertsDownArgs {
+  Weights weights;  ///< a matrix for each choice
+  Matrix x;         ///< a row for each choice
   Address shares;
   Address always;
   Address shared_logits;

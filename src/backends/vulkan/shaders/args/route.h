@@ -7,6 +7,8 @@
 namespace godwit::vulkan {
 #endif
 
+const int kMostUsed = 32;
+
 struct RouteArgs {
   Matrix logits;
   Address ids;
