@@ -148,7 +148,7 @@ Executable& Rig::compiled(const std::vector<Op>& ops) {
   Compiled& entry = compiled_[{table_.phase, table_.row_count, table_.run_count}];
   const Bytes poison = poisoned(std::max<size_t>(bytes, 1));
   if (!entry.executable) {
-    entry = {bytes, backend_.allocate(poison.size())};
+    entry = {bytes, allocate(poison.size())};
     entry.executable = backend_.compile(ops, entry.workspace.get());
   }
   backend_.upload(entry.workspace.get(), poison.data(), poison.size());
@@ -174,15 +174,31 @@ uint64_t Rig::row_seed(const Row& row) const {
   return hash64(hash64(requests_, slots() - row.slot), row.position);
 }
 
+// A GPU's Vulkan driver is slow to allocate, and slower when test processes run side by side. The
+// other back ends get one for each buffer, since their sanitizers check the bounds of those.
+Buffer Rig::allocate(size_t bytes) {
+  constexpr size_t kSlabBytes = 8 << 20;
+  const size_t padded = round_up(bytes + 1, Arena::kAlignment);
+  if (padded > kSlabBytes || !backend_.name().ends_with("(Vulkan)")) {
+    return backend_.allocate(bytes);
+  }
+  if (padded > slab_room_) {
+    slab_ = backend_.allocate(kSlabBytes);
+    slab_room_ = kSlabBytes;
+  }
+  slab_room_ -= padded;
+  return {slab_, slab_.get() + slab_room_};
+}
+
 Buffer Rig::uploaded(std::span<const std::byte> bytes) {
-  Buffer buffer = backend_.allocate(bytes.size());
+  Buffer buffer = allocate(bytes.size());
   backend_.upload(buffer.get(), bytes.data(), bytes.size());
   return buffer;
 }
 
 void* Rig::refilled(std::span<const std::byte> bytes) {
   Buffer& buffer = refilled_[{++requests_, bytes.size()}];
-  if (!buffer) buffer = backend_.allocate(bytes.size());
+  if (!buffer) buffer = allocate(bytes.size());
   backend_.upload(buffer.get(), bytes.data(), bytes.size());
   return buffer.get();
 }

@@ -124,6 +124,7 @@ class Rig {
   /// In reverse, and leaving slot 0 unused.
   int slot_of(int sequence) const { return slots() - 1 - sequence; }
   uint64_t row_seed(const Row& row) const;
+  Buffer allocate(size_t bytes);
   Buffer uploaded(std::span<const std::byte> bytes);
   void* refilled(std::span<const std::byte> bytes);
   void* kept(const std::function<Buffer()>& make);
@@ -135,6 +136,8 @@ class Rig {
   std::vector<int32_t> pages_;
   int page_count_ = 1;
   bool has_cache_ = false;
+  Buffer slab_;
+  size_t slab_room_ = 0;
 
   RowTable table_;
   std::vector<Row> rows_;
