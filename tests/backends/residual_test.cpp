@@ -140,6 +140,8 @@ TEST_P(Ops, MixStreams) {
   check_rows("mixed", {300, 16}, mix_alone({4, 64, 32, kQ4_K, kIQ4_NL, kF32}));
   check_rows("eight streams", {}, mix_alone({8, 32, 64, kBF16, kQ4_0, kQ6_K}));
   check_rows("odd, no inject", {}, mix_alone({3, 72, 24, kF16, kBF16}));
+  check_rows("a rank that ends inside a block with no zero", {9, 3},
+             mix_alone({2, 128, 96, kBF16, kIQ2_XS}));
   check_rows("real", costly(3), mix_alone({4, 2560, 320, kBF16, kBF16, kBF16}));
 }
 

@@ -365,7 +365,12 @@ bool mixes_in_two_launches(const MixStreams& op) {
   const auto splits_by_stream = [&](const Strips& weight) {
     return op.out.cols % (weight.span_tiles * kTileCols) == 0;
   };
-  return takes_matvec(op.arithmetic) && splits_by_stream(op.down) && splits_by_stream(op.inject);
+  // project_up() fills the last tile with repeats of the rank's last values, so the weights there
+  // must be zeros. Only whole blocks of padding are sure to be.
+  const bool pads_with_zeros =
+      op.up.cols % kTileCols == 0 || op.up.cols % block_weights(op.up.type) == 0;
+  return takes_matvec(op.arithmetic) && splits_by_stream(op.down) && splits_by_stream(op.inject) &&
+         pads_with_zeros;
 }
 
 void mix_in_two_launches(const MixStreams& op, const Accumulate& pending, Launcher& launcher) {
