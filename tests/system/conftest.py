@@ -20,6 +20,20 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*PYTHON_PATH, os.getenv
 os.environ["USE_HUB_KERNELS"] = "0"
 
 
+def run(*words, status=0, stdin="", **options):
+    """Runs a command, which must end with `status`. Unlike text mode, this keeps line ends."""
+    done = subprocess.run(
+        [str(word) for word in words],
+        input=stdin.encode(),
+        capture_output=True,
+        check=False,
+        **options,
+    )
+    done.stdout, done.stderr = (out.decode(errors="replace") for out in (done.stdout, done.stderr))
+    assert done.returncode == status, done.stdout[-4000:] + done.stderr
+    return done
+
+
 @functools.cache
 def has_gpu():
     try:
@@ -46,6 +60,12 @@ def shared():
 
 
 @pytest.fixture(scope="session")
+def tiny(shared):
+    """A small trained model of Qwen3.8-Flash-Next's architecture."""
+    return shared / "models" / "tiny-flash-next"
+
+
+@pytest.fixture(scope="session")
 def hub_model():
     """The snapshot folder of a small real model, fetched by the hub's own client."""
     hub = pytest.importorskip("huggingface_hub")
@@ -61,8 +81,7 @@ def hub_model():
 
 @functools.cache
 def listed_devices():
-    listing = subprocess.run([COMMAND, "devices"], capture_output=True, text=True, check=True)
-    return listing.stdout.splitlines()
+    return run(COMMAND, "devices").stdout.splitlines()
 
 
 def need_vulkan():

@@ -216,6 +216,5 @@ def test_hub_model(hub_model):
     assert compare(hub_model, [(*chat, None) for chat in CHATS]) >= 30
 
 
-def test_tiny_flash_next(shared):
-    folder = shared / "models" / "tiny-flash-next"
-    assert compare(folder, [(*chat, None) for chat in CHATS]) == 24
+def test_tiny_flash_next(tiny):
+    assert compare(tiny, [(*chat, None) for chat in CHATS]) == 24

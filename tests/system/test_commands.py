@@ -72,7 +72,9 @@ def prompt_tokens(result):
     return [int(count) for count in re.findall(rb"prompt: (\d+) tokens", result.stderr)]
 
 
-@pytest.mark.parametrize("command", ["run", "eval", "bench", "tokenize", "inspect", "pull"])
+@pytest.mark.parametrize(
+    "command", ["run", "serve", "eval", "bench", "tokenize", "inspect", "pull"]
+)
 def test_help(call, command):
     assert command.encode() in call("--help").stdout
     assert b"MODEL" in call(command, "--help").stdout

@@ -4,9 +4,9 @@ transformers is too slow there, so the reference is godwit's own f32 path.
 """
 
 import json
-import subprocess
 
 import numpy as np
+from conftest import run
 from safetensors import safe_open
 
 # Either side of where a square, a grid and a 10,240-wide offset overflow.
@@ -14,12 +14,8 @@ POSITIONS = {"cpu": [2_052, 8_192], "cuda": [2_052, 8_192, 46_341, 65_536, 209_7
 WINDOW = 64
 
 
-def test_logits_stay_right_at_depth(godwit, shared, device, tmp_path):
-    model = shared / "models/tiny-flash-next"
-    text = (model / "heldout.txt").read_bytes()
-    tokenized = subprocess.run(
-        [godwit, "tokenize", "-m", model], input=text, capture_output=True, check=True
-    )
+def test_logits_stay_right_at_depth(godwit, tiny, device, tmp_path):
+    tokenized = run(godwit, "tokenize", "-m", tiny, stdin=(tiny / "heldout.txt").read_text())
     length = POSITIONS[device][-1] + WINDOW
     ids = tmp_path / "ids.json"
     ids.write_text(json.dumps(np.resize(json.loads(tokenized.stdout), length).tolist()))
@@ -27,8 +23,7 @@ def test_logits_stay_right_at_depth(godwit, shared, device, tmp_path):
     def windows(precision, chunk):
         saved = tmp_path / "logits.safetensors"
         options = ["--device", device, "--precision", precision, "--chunk", chunk, "--ctx", length]
-        command = [godwit, "eval", "-m", model, "--ids", ids, "--save-logits", saved, *options]
-        subprocess.run(list(map(str, command)), capture_output=True, check=True)
+        run(godwit, "eval", "-m", tiny, "--ids", ids, "--save-logits", saved, *options)
         with safe_open(saved, "np") as file:
             logits = file.get_slice("logits")
             return np.stack([logits[at - WINDOW : at + WINDOW] for at in POSITIONS[device]])

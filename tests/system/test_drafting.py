@@ -2,20 +2,16 @@
 
 import json
 import re
-import subprocess
 
 import checkpoints
 import gguf_export
 import numpy as np
 import pytest
 import safetensors.numpy
+from conftest import run
 
 HYBRIDS = ["qwen3_5", "qwen3_5_moe", "qwen4_exp"]
 DECODED = 30
-
-
-def run(*command):
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
 
 
 @pytest.mark.parametrize("storage", ["safetensors", "inside", "alone"])
@@ -33,23 +29,17 @@ def test_float32_draft_logits_are_exact(godwit, shared, device, tmp_path, name, 
     prefilled = len(model.ids) - DECODED
 
     driver = godwit.parent / "tests" / "draft_driver"
-    result = run(driver, device, trunk, ids, prefilled, out, *sidecar)
-    assert result.returncode == 0, result.stderr
+    run(driver, device, trunk, ids, prefilled, out, *sidecar)
     positions = np.arange(prefilled, len(model.ids) - 1)
     expected = model.expected("mtp_logits")[positions[positions % 3 != 2]]
     checkpoints.assert_exact(safetensors.numpy.load_file(out)["logits"], expected)
 
 
-@pytest.fixture(scope="module")
-def trained(shared):
-    return shared / "models/tiny-flash-next"
-
-
 @pytest.fixture
-def write_code(godwit, trained, device):
-    prompt = json.loads((trained / "expected.json").read_text())["cases"][0]["prompt"]
-    common = ["-m", trained, "--device", device, "--raw", "-p", prompt, "-n", 100]
-    return lambda *options: run(godwit, "run", *common, *options)
+def write_code(godwit, tiny, device):
+    prompt = json.loads((tiny / "expected.json").read_text())["cases"][0]["prompt"]
+    common = ["-m", tiny, "--device", device, "--raw", "-p", prompt, "-n", 100]
+    return lambda *options, status=0: run(godwit, "run", *common, *options, status=status)
 
 
 @pytest.mark.parametrize("sampling", [["--temp", 0], ["--temp", 0.8, "--seed", 5]])
@@ -68,20 +58,18 @@ def test_a_sidecar_that_does_not_fit_is_refused(godwit, shared, write_code, tmp_
     def refusal(name, head):
         model = checkpoints.independent_reference(godwit, shared, name, ["--arch", name])
         sidecar = gguf_export.export(model.folder, tmp_path / f"{name}.gguf", head=head)
-        result = write_code("--draft-model", sidecar)
-        assert (result.returncode, result.stdout) == (1, "")
+        result = write_code("--draft-model", sidecar, status=1)
+        assert result.stdout == ""
         return result.stderr
 
     assert "expected a draft head for qwen4exp, found qwen35" in refusal("qwen3_5", "alone")
     assert "blk.4.nextn.eh_proj.weight" in refusal("qwen4_exp", None)
 
 
-def test_bench_times_a_cycle_of_drafts(godwit, trained, device):
+def test_bench_times_a_cycle_of_drafts(godwit, tiny, device):
     def measured(*options):
-        common = ["-m", trained, "--device", device, "-p", 0, "-n", 4, "--json"]
-        result = run(godwit, "bench", *common, *options)
-        assert result.returncode == 0, result.stderr
-        return json.loads(result.stdout)[0]
+        common = ["-m", tiny, "--device", device, "-p", 0, "-n", 4, "--json"]
+        return json.loads(run(godwit, "bench", *common, *options).stdout)[0]
 
     assert "draft_cycle_ms" not in measured()
     assert measured("--draft", 3)["draft_cycle_ms"] > 0

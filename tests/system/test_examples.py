@@ -112,6 +112,5 @@ def test_the_code_in_the_docs_runs(block, request):
     if "cuda" in block and not torch.cuda.is_available():
         pytest.skip("no NVIDIA GPU")
     if DOCS_MODEL in block:
-        small = request.getfixturevalue("shared") / "models" / "tiny-flash-next"
-        block = block.replace(DOCS_MODEL, str(small))
+        block = block.replace(DOCS_MODEL, str(request.getfixturevalue("hub_model")))
     exec(block, {})

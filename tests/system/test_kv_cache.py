@@ -1,31 +1,19 @@
 """Compressed caches on a trained model, through the command."""
 
 import json
-import subprocess
 
 import numpy as np
 import pytest
+from conftest import run
 from safetensors.numpy import load_file
 
 TYPES = ["q8", "turbo", "qjl", "k4v4", "k3v2"]
 
 
 @pytest.fixture(scope="module")
-def tiny(shared):
-    return shared / "models" / "tiny-flash-next"
-
-
-@pytest.fixture(scope="module")
 def call(godwit, tiny):
-    def run(command, text, *words):
-        line = [godwit, command, "-m", tiny, "--device", "cpu", "-f", "-", *words]
-        done = subprocess.run(
-            map(str, line), input=text.encode(), capture_output=True, timeout=600, check=False
-        )
-        assert done.returncode == 0, done.stderr
-        return done.stdout.decode()
-
-    return run
+    common = ["-m", tiny, "--device", "cpu", "-f", "-"]
+    return lambda command, text, *words: run(godwit, command, *common, *words, stdin=text).stdout
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ AWKWARD = {
     "num_attention_heads": 24,
     "num_experts_per_tok": 10,
 }
-TOOL_ARCHITECTURES = [name for name in checkpoints.ARCHITECTURES if name != "qwen3_next"]
+TOOL_ARCHITECTURES = ["llama", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen4_exp"]
 TOOL_ARGUMENTS = {name: ["--arch", name] for name in TOOL_ARCHITECTURES} | {
     "awkward-sizes": ["--arch", "qwen4_exp", "--set", json.dumps(AWKWARD)]
 }

@@ -3,12 +3,12 @@
 import ctypes
 import re
 import shutil
-import subprocess
 
 import gguf
 import numpy as np
 import pytest
 from checkpoints import assert_exact, godwit_logits, reference
+from conftest import run
 from gguf_export import export, finish
 from weight_types import ALL_TYPES, FLOATS, Q2_0, Type
 
@@ -48,8 +48,7 @@ def with_command(source, out, kinds, importance):
     for name, kind in kinds.items():
         command += ["--tensor-type", f"{re.escape(name)}={kind.name}"]
     command += ["--allow-requantize", source, out, "Q8_0" if kinds else "F32", "2"]
-    result = subprocess.run(command, capture_output=True, errors="replace", check=False)
-    assert result.returncode == 0, result.stderr
+    run(*command)
 
 
 @pytest.mark.parametrize(
@@ -79,9 +78,7 @@ def test_a_requantised_model_gives_the_logits_of_its_expansion(
     quantize(source, small, kinds, importance)
     quantize(small, expanded, {}, {})
     assert {tensor.tensor_type for tensor in gguf.GGUFReader(expanded).tensors} == {Type.F32}
-    listing = subprocess.check_output(
-        [godwit, "inspect", "-m", small, "--device", "cpu"], text=True
-    )
+    listing = run(godwit, "inspect", "-m", small, "--device", "cpu").stdout
     assert set(re.findall(r"(\w+) +\d+ tensors", listing)) == {"F32", *(k.name for k in wanted)}
 
     options = [model.ids, tmp_path, "--device", device, "--precision", "f32"]

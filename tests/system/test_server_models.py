@@ -23,11 +23,6 @@ SCHEMA = {
 
 
 @pytest.fixture(scope="module")
-def tiny(shared):
-    return shared / "models" / "tiny-flash-next"
-
-
-@pytest.fixture(scope="module")
 def start(godwit, tiny, device):
     common = ["-m", tiny, "--device", device, "--threads", 1, "--temp", 0]
     return lambda *options: ServerProcess(godwit, *common, *options)

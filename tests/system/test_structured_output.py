@@ -33,8 +33,8 @@ class Verdict(BaseModel):
 
 
 @pytest.fixture(scope="module")
-def start(godwit, shared, device):
-    common = ["-m", shared / "models" / "tiny-flash-next", "--device", device, "--threads", 1]
+def start(godwit, tiny, device):
+    common = ["-m", tiny, "--device", device, "--threads", 1]
     return lambda *options: ServerProcess(godwit, *common, "--precision", "f32", *options)
 
 

@@ -124,9 +124,8 @@ def test_hub_model_from_json_and_gguf(hub_model, corpus, tmp_path):
     assert_same_ids(tokenizer, [hub_model, vocabulary_file], corpus)
 
 
-def test_tiny_flash_next(shared, corpus):
-    folder = shared / "models" / "tiny-flash-next"
-    assert_same_ids(Tokenizer.from_file(str(folder / "tokenizer.json")), [folder], corpus[::3])
+def test_tiny_flash_next(tiny, corpus):
+    assert_same_ids(Tokenizer.from_file(str(tiny / "tokenizer.json")), [tiny], corpus[::3])
 
 
 def test_every_character_is_classed_and_normalised_alike(tmp_path):

@@ -4,15 +4,10 @@ import json
 import os
 import re
 import shutil
-import subprocess
 
 import checkpoints
 import pytest
-
-
-@pytest.fixture(scope="module")
-def tiny(shared):
-    return shared / "models" / "tiny-flash-next"
+from conftest import run
 
 
 @pytest.fixture(scope="module")
@@ -22,10 +17,8 @@ def expected(tiny):
 
 
 def talk(text, *command):
-    words = [str(word) for word in command]
-    done = subprocess.run(words, input=text.encode(), capture_output=True, timeout=900, check=False)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.decode(), done.stderr.decode()
+    done = run(*command, stdin=text)
+    return done.stdout, done.stderr
 
 
 def test_greedy_replies_match_transformers(godwit, tiny, expected, device):

@@ -3,19 +3,13 @@
 import json
 import os
 import re
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import checkpoints
 import pytest
 from checkpoints import assert_close, assert_exact, godwit_logits, reference
-from conftest import listed_devices, need_vulkan
+from conftest import listed_devices, need_vulkan, run
 from server_process import ServerProcess
-
-
-def run(*command, **variables):
-    env = os.environ | variables
-    return subprocess.run(map(str, command), env=env, capture_output=True, text=True, check=False)
 
 
 @pytest.fixture
@@ -46,20 +40,19 @@ def test_devices_lists_each_kind_and_marks_one():
 
 def test_without_a_driver_the_error_says_so_and_the_cpu_still_runs(godwit):
     nowhere = dict.fromkeys(["VK_DRIVER_FILES", "VK_ICD_FILENAMES"], "/no/such/driver.json")
-    nowhere["CUDA_VISIBLE_DEVICES"] = ""
+    env = os.environ | nowhere | {"CUDA_VISIBLE_DEVICES": ""}
     model = reference(godwit, "llama").folder
-    refused = run(godwit, "inspect", "-m", model, "--device", "vulkan", **nowhere)
-    assert refused.returncode == 1
+    refused = run(godwit, "inspect", "-m", model, "--device", "vulkan", status=1, env=env)
     assert re.fullmatch(r".*cannot use Vulkan: (there is no Vulkan|this build).*\n", refused.stderr)
-    assert "CPU (" in run(godwit, "inspect", "-m", model, **nowhere).stdout
+    assert "CPU (" in run(godwit, "inspect", "-m", model, env=env).stdout
 
 
 def test_a_device_is_chosen_by_its_number(godwit, vulkan):
     inspect = [godwit, "inspect", "-m", reference(godwit, "llama").folder, "--device"]
     assert "(Vulkan)" in run(*inspect, "Vulkan:0").stdout
-    assert "there is no Vulkan device 200" in run(*inspect, "vulkan:200").stderr
+    assert "there is no Vulkan device 200" in run(*inspect, "vulkan:200", status=1).stderr
     for spelling in ["vulkan:", "vulkan:-1", "cpu:0", "metal"]:
-        assert run(*inspect, spelling).returncode == 2
+        assert "--device" in run(*inspect, spelling, status=2).stderr
 
 
 @pytest.mark.parametrize("chunk", [1, 512])
@@ -78,20 +71,18 @@ def test_fast_logits_are_close_to_transformers(godwit, vulkan, tmp_path):
     assert_close(godwit_logits(godwit, model.folder, model.ids, tmp_path, *vulkan), model.logits)
 
 
-def test_a_trained_model_writes_the_same_with_drafts(godwit, shared, vulkan):
-    model = shared / "models" / "tiny-flash-next"
-    prompt = json.loads((model / "expected.json").read_text())["cases"][0]["prompt"]
-    command = [godwit, "run", "-m", model, "--raw", "-p", prompt, "-n", 24, "--temp", 0]
+def test_a_trained_model_writes_the_same_with_drafts(godwit, tiny, vulkan):
+    prompt = json.loads((tiny / "expected.json").read_text())["cases"][0]["prompt"]
+    command = [godwit, "run", "-m", tiny, "--raw", "-p", prompt, "-n", 24, "--temp", 0]
     on_cpu = run(*command, "--device", "cpu", "--draft", 0)
     drafted = run(*command, *vulkan, "--draft", 3)
     assert drafted.stdout == on_cpu.stdout != ""
     assert float(re.search(r"([\d.]+) a step", drafted.stderr)[1]) > 1.3
 
 
-def test_the_server_batches_and_restores_a_prefix_from_disk(godwit, shared, vulkan, tmp_path):
-    model = shared / "models" / "tiny-flash-next"
-    options = ["-m", model, *vulkan, "--precision", "f32", "--cache-dir", tmp_path / "cache"]
-    text = (model / "heldout.txt").read_text()
+def test_the_server_batches_and_restores_a_prefix_from_disk(godwit, tiny, vulkan, tmp_path):
+    options = ["-m", tiny, *vulkan, "--precision", "f32", "--cache-dir", tmp_path / "cache"]
+    text = (tiny / "heldout.txt").read_text()
     prompts = [text[:300], text[300:330]]
 
     def complete(server, prompt):
