@@ -46,7 +46,7 @@ std::optional<DType> element_type(nb::dlpack::dtype type) {
 }
 
 [[noreturn]] void refuse_element_type(const Field& field) {
-  field.refuse(fmt::format("no op takes elements of {}", nb::str(field["dtype"].value()).c_str()));
+  field.refuse(fmt::format("no op takes elements of {}", as_utf8(field["dtype"].value())));
 }
 
 /// Something that speaks DLPack, or None if the field is no array.
@@ -55,7 +55,7 @@ nb::object export_array(const Field& field) {
     return frameworks.export_array(field.value());
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
-    const std::string reason = nb::str(error.value()).c_str();
+    const std::string reason = as_utf8(error.value());
     field.refuse(reason.substr(0, reason.find('\n')));
   }
 }

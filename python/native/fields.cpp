@@ -2,6 +2,13 @@
 
 namespace godwit::python {
 
+std::string as_utf8(nb::handle value) {
+  PyObject* encoded = PyUnicode_AsEncodedString(nb::str(value).ptr(), "utf-8", "backslashreplace");
+  if (!encoded) throw nb::python_error();
+  const auto bytes = nb::steal<nb::bytes>(encoded);
+  return {bytes.c_str(), bytes.size()};
+}
+
 Field Field::operator[](const char* name) const {
   return {this, name,
           parent_ ? nb::getattr(value_, name, nb::none())
@@ -19,25 +26,13 @@ bool Field::truth() const {
   return truth != 0;
 }
 
-size_t Field::index_in(std::initializer_list<std::string_view> spellings) const {
-  if (nb::isinstance<nb::str>(value_)) {
-    const auto* found = std::ranges::find(spellings, nb::borrow<nb::str>(value_).c_str());
-    if (found != spellings.end()) return found - spellings.begin();
-  }
-  std::string all;
-  for (const std::string_view spelling : spellings) {
-    all += fmt::format("{}'{}'", all.empty() ? "" : " or ", spelling);
-  }
-  unexpected(all);
-}
-
 void Field::mistyped(std::string_view expected) const {
-  const std::string found = nb::inst_name(value_).c_str();
+  const std::string found = as_utf8(nb::inst_name(value_));
   throw nb::type_error(fmt::format("{}: expected {}, found {}", path(), expected, found).c_str());
 }
 
 void Field::unexpected(std::string_view expected) const {
-  refuse(fmt::format("expected {}, found {:.80}", expected, nb::repr(value_).c_str()));
+  refuse(fmt::format("expected {}, found {:.80}", expected, as_utf8(nb::repr(value_))));
 }
 
 void Field::refuse(std::string_view problem) const { fail("{}: {}", path(), problem); }

@@ -1,6 +1,7 @@
 // Reads Python values into C++ ones, with errors that name the argument.
 #pragma once
 
+#include <fmt/ranges.h>
 #include <nanobind/nanobind.h>
 
 #include <algorithm>
@@ -17,6 +18,9 @@ namespace godwit::python {
 namespace nb = nanobind;
 
 inline constexpr int kMaxThreads = 1024;
+
+/// str(value), with any lone surrogate escaped. nb::str::c_str() gives null for such text.
+std::string as_utf8(nb::handle value);
 
 /// A named argument, or an attribute of one.
 class Field {
@@ -51,9 +55,13 @@ class Field {
   }
 
   /// `spellings` are in the order of the enumerators.
-  template <class Enum>
-  Enum choice(std::initializer_list<std::string_view> spellings) const {
-    return static_cast<Enum>(index_in(spellings));
+  template <class Enum, class Spellings = std::initializer_list<std::string_view>>
+  Enum choice(const Spellings& spellings) const {
+    if (nb::isinstance<nb::str>(value_)) {
+      const auto found = std::ranges::find(spellings, as_utf8(value_));
+      if (found != spellings.end()) return static_cast<Enum>(found - spellings.begin());
+    }
+    unexpected(fmt::format("'{}'", fmt::join(spellings, "' or '")));
   }
 
   /// Raises TypeError.
@@ -65,8 +73,6 @@ class Field {
  private:
   Field(const Field* parent, const char* name, nb::object value)
       : parent_(parent), name_(name), value_(std::move(value)) {}
-
-  size_t index_in(std::initializer_list<std::string_view> spellings) const;
 
   const Field* parent_ = nullptr;
   const char* name_;

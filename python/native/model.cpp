@@ -43,7 +43,9 @@ void update(Target& target, const Field& field, ValidRange<Number> range) {
 
 std::string read_path(const Field& field) {
   const auto bytes = nb::cast<nb::bytes>(field.value());
-  return {bytes.c_str(), bytes.size()};
+  std::string path(bytes.c_str(), bytes.size());
+  if (path.find('\0') != std::string::npos) field.refuse("a path cannot hold NUL");
+  return path;
 }
 
 void read_device(const Field& field, DeviceOptions& options) {
@@ -61,7 +63,7 @@ ModelOptions read_model_options(const Field& from) {
   options.plan.precision = from["precision"].choice<Precision>({"fast", "f32"});
   options.plan.ngram_table =
       from["ngram_table"].choice<NgramPlacement>({"auto", "pinned", "mapped"});
-  options.plan.kv.type = from["kv"].choice<KvType>({"f16", "q8", "turbo", "qjl", "k4v4", "k3v2"});
+  options.plan.kv.type = from["kv"].choice<KvType>(kKvTypeNames);
   update(options.plan.kv.window, from["kv_window"], 0, KvOptions::kMaxWindow);
   update(options.device.threads, from["threads"], 1, kMaxThreads);
   update(options.plan.context, from["ctx"], 1, kMaxContext);

@@ -1,8 +1,10 @@
 // The kernel library, as a table of each op's fields. godwit/ops passes them by name.
 #include <nanobind/stl/string_view.h>
 
+#include <array>
 #include <cstddef>
 #include <span>
+#include <string>
 #include <string_view>
 #include <unordered_map>
 
@@ -17,10 +19,16 @@ namespace {
 
 namespace tq = turboquant;
 
-const std::initializer_list<std::string_view> kWeightTypeNames = {
-    "f32",     "f16",    "bf16",  "q8_0",    "q4_0",  "q4_k",  "q5_k",    "q6_k",  "iq4_nl",
-    "q4_1",    "q5_0",   "q5_1",  "q2_0",    "q2_k",  "q3_k",  "iq4_xs",  "iq1_s", "iq1_m",
-    "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "mxfp4", "f8_e4m3", "fp8",   "nvfp4"};
+/// Python spells them in lower case.
+const auto kWeightTypeNames = [] {
+  std::array<std::string, kWeightTypes.size()> names;
+  for (const WeightType type : kWeightTypes) {
+    for (const char c : type_name(type)) {
+      names[static_cast<size_t>(type)] += c >= 'A' && c <= 'Z' ? char(c - 'A' + 'a') : c;
+    }
+  }
+  return names;
+}();
 
 /// A member of a struct, and the keyword or attribute that it is read from.
 struct Member {
@@ -45,9 +53,9 @@ bool is_given(const Field& field, const char* attribute, std::string_view expect
 }
 
 void expect_packed_for(const Call& call, const Field& weight) {
-  const nb::str kind(weight["packed_for"].value());
-  if (std::string_view(kind.c_str()) != call.device_kind()) {
-    weight.refuse(fmt::format("it was packed for {}, not {}", kind.c_str(), call.device_kind()));
+  const std::string kind = as_utf8(weight["packed_for"].value());
+  if (kind != call.device_kind()) {
+    weight.refuse(fmt::format("it was packed for {}, not {}", kind, call.device_kind()));
   }
 }
 
@@ -236,8 +244,8 @@ void bind_packing(nb::module_& module) {
       const std::string_view message = error.what();
       from["stored"].refuse(message.substr(message.find(' ') + 1));
     }
-    return nb::make_tuple(kWeightTypeNames.begin()[static_cast<int>(op.type)], rows, op.cols, bytes,
-                          call.device_kind());
+    return nb::make_tuple(kWeightTypeNames[static_cast<size_t>(op.type)].c_str(), rows, op.cols,
+                          bytes, call.device_kind());
   });
   module.def("pack_weight", [](const nb::kwargs& keywords) {
     Call call;

@@ -1,14 +1,16 @@
 """How godwit.ops treats arrays, streams, graphs, threads and mistakes."""
 
+import dataclasses
 import multiprocessing
 import re
-import subprocess
 import sys
+import typing
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+from conftest import run
 
 pytest.importorskip("godwit", reason="configure with -DGODWIT_PYTHON=ON")
 
@@ -167,12 +169,18 @@ def test_no_rows_give_no_rows(wrap):
     assert qsa.select_blocks(wrap(ones(0, 4, 8)), wrap(ones(0, 8)), 0)[0].shape == (0, 512)
 
 
+def test_every_weight_type_has_its_name():
+    with pytest.raises(Error) as refusal:
+        ops.pack_weight(np.zeros((1, 8), np.uint8), "?")
+    assert tuple(re.findall(r"'(\w+)'", str(refusal.value))) == typing.get_args(ops.WeightType)
+
+
 def test_torch_is_not_imported():
     script = (
         "import sys, numpy, godwit; godwit.ops.argmax(numpy.ones((1, 2), 'f'));"
         "assert 'torch' not in sys.modules"
     )
-    subprocess.run([sys.executable, "-c", script], check=True)
+    run(sys.executable, "-c", script)
 
 
 def product(seed):
@@ -258,6 +266,11 @@ WRONG_VALUES = {
     "norm: out: it overlaps x": lambda: ops.norm(X, ones(8), out=X),
     "norm: out: it is read-only": lambda: ops.norm(X, X[0], out=np.broadcast_to(ones(8), (2, 8))),
     "linear: phase: expected 'decode' or 'prefill'": lambda: ops.linear(X, WEIGHT, phase="both"),
+    "linear: precision: expected 'fast' or": lambda: ops.linear(X, WEIGHT, precision="\udc80"),
+    "pack_weight: type: expected": lambda: ops.pack_weight(X, "f32\0"),
+    "linear: weight: it was packed for \\udc80": lambda: ops.linear(
+        X, dataclasses.replace(WEIGHT, packed_for="\udc80")
+    ),
     "linear: weight: expected [3, 16], found [3, 8]": lambda: ops.linear(ones(2, 16), WEIGHT),
     "linear: weight: it was packed for cpu": lambda: on_the_reference(ops.linear, X, WEIGHT),
     "pack_weight: stored: the matrix has 7 columns": lambda: ops.pack_weight(ones(2, 7)),

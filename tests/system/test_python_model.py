@@ -51,8 +51,7 @@ def test_logits_and_greedy_tokens_match_transformers(godwit, device):
         model.generate("The checkpoint has only weights.")
 
 
-def test_a_trained_model_replies_as_in_transformers(shared, device):
-    tiny = shared / "models" / "tiny-flash-next"
+def test_a_trained_model_replies_as_in_transformers(tiny, device):
     model = Model(tiny, device=device, precision="f32", ctx=4096)
     cases = json.loads((tiny / "expected.json").read_text())["cases"]
     assert cases
@@ -199,6 +198,10 @@ def test_loading_warns_and_refuses_by_name(folder, tmp_path):
     ):
         with pytest.raises(Error, match=f"^Model: {option}: expected"):
             Model(folder, **{option: 0})
+    with pytest.raises(Error, match=r"^Model: kv: expected 'f16' or .*, found '.udc80'"):
+        Model(folder, kv="\udc80")
+    with pytest.raises(Error, match="Model: model: a path cannot hold NUL"):
+        Model(f"{folder}\0more")
 
 
 @pytest.mark.parametrize(

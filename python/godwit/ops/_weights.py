@@ -12,7 +12,6 @@ from godwit.ops._call import Call
 
 WeightType: TypeAlias = Literal[
     "f32", "f16", "bf16", "q8_0", "q4_0", "q4_k", "q5_k", "q6_k", "iq4_nl",
-    # The CPU alone reads these.
     "q4_1", "q5_0", "q5_1", "q2_0", "q2_k", "q3_k", "iq4_xs", "iq1_s", "iq1_m",
     "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "mxfp4", "f8_e4m3", "fp8", "nvfp4",
 ]  # fmt: skip
