@@ -38,9 +38,13 @@ double median_us(const test::Recording& recording, int replays) {
 /// Runs the cases whose names hold `wanted`, and returns how many failed.
 template <class Run, class... Args>
 int run_cases(std::string_view wanted, const Args&... args) {
+  int matches = 0;
   int failures = 0;
+  std::string names;
   for (const auto& [name, run] : cases<Run>()) {
+    names += (names.empty() ? "" : "; ") + name;
     if (name.find(wanted) == std::string::npos) continue;
+    ++matches;
     try {
       run(args...);
     } catch (const Error& error) {
@@ -48,6 +52,7 @@ int run_cases(std::string_view wanted, const Args&... args) {
       ++failures;
     }
   }
+  require(matches > 0, "no case's name holds '{}'. The cases are: {}", wanted, names);
   return failures;
 }
 

@@ -1,4 +1,4 @@
-// `mask_bench MODEL` times token masks over a model's vocabulary, along typical replies. Only the
+// `mask_bench PATH` times token masks over a model's vocabulary, along typical replies. Only the
 // tokenizer is read. Each token's time is the least of several runs.
 
 #include <fmt/core.h>
@@ -117,7 +117,7 @@ void run(const TextAssets& text) {
 
 int main(int argc, char** argv) {
   try {
-    godwit::require(argc == 2, "usage: mask_bench MODEL");
+    godwit::require(argc == 2, "usage: mask_bench CHECKPOINT_FOLDER|FILE.gguf");
     godwit::grammar::run(godwit::load_text_assets(argv[1]));
   } catch (const godwit::Error& error) {
     fmt::print(stderr, "{}\n", error.what());
