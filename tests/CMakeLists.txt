@@ -1,4 +1,8 @@
-find_package(GTest REQUIRED)
+find_package(GTest QUIET)
+if(TARGET GTest::gmock)
+  set(GoogleMock_FOUND ON)
+endif()
+godwit_require(GTest=libgtest-dev GoogleMock=libgmock-dev)
 include(GoogleTest)
 
 # Tests spend their time in the code under test, and optimising them takes longer than they run.
