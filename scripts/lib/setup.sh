@@ -5,7 +5,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/../.." || exit
 
 # "A|B" installs A unless one of them is present, as a package or as a command.
 build_packages=(
-  ca-certificates cmake g++ 'ninja-build|ninja' pkg-config libboost-dev
+  ca-certificates cmake g++ make 'ninja-build|ninja' pkg-config libboost-dev
   libcli11-dev 'libcurl4-openssl-dev|libcurl4-gnutls-dev' libfmt-dev libpcre2-dev libssl-dev
   libutf8proc-dev libxxhash-dev nlohmann-json3-dev
 )
