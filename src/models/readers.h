@@ -33,14 +33,14 @@ struct ArchitectureInfo {
 };
 
 /// In the order of the enumeration.
-inline constexpr std::array<ArchitectureInfo, 6> kArchitectures = {{
+inline constexpr auto kArchitectures = std::to_array<ArchitectureInfo>({
     {Architecture::kLlama, "llama", "llama"},
     {Architecture::kQwen3, "qwen3", "qwen3"},
     {Architecture::kQwen3_5, "qwen3_5", "qwen35", true},
     {Architecture::kQwen3_5Moe, "qwen3_5_moe", "qwen35moe", true, true},
     {Architecture::kQwen4Exp, "qwen4_exp", "qwen4exp", true, true},
     {Architecture::kQwen3Next, "qwen3_next", "qwen3next", true, true},
-}};
+});
 
 constexpr const ArchitectureInfo& info_of(Architecture architecture) {
   return kArchitectures[static_cast<size_t>(architecture)];
