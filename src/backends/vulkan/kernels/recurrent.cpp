@@ -36,6 +36,7 @@ template <>
 void queue_op(const GatedDelta& op, Launcher& launcher) {
   const DeltaHeads& heads = op.heads;
   need(heads.key_dim <= kWidestKey, "delta-net keys at most 128 wide");
+  need(!op.target_slots, "a delta rule that ends in its own slot");
   const int32_t whole = whole_quads(heads.key_dim, {op.qkv.data}) &
                         whole_quads(heads.value_dim, {op.state, op.out.data});
   const int lanes = team_lanes(launcher);
@@ -67,7 +68,7 @@ bool can_fuse(const Conv& conv, const GatedDelta& delta, const GatedNorm& norm) 
   const bool has_shape = conv.taps == kDeltaNetTaps && conv.dilation == 1 &&
                          delta.heads.key_dim == kDeltaNetDim &&
                          delta.heads.value_dim == kDeltaNetDim && norm.head_dim == kDeltaNetDim;
-  return delta.table.phase == Phase::kDecode && is_chained && has_shape &&
+  return delta.table.phase == Phase::kDecode && is_chained && has_shape && !delta.target_slots &&
          norm.out.data != conv.x.data &&
          whole_quads(kDeltaNetDim, {conv.x.data, conv.kernel, conv.history.data, delta.state,
                                     norm.gate.data, norm.gain, norm.out.data});
