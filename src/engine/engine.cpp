@@ -223,7 +223,8 @@ void Engine::start(const StepShape& shape, std::span<const Feed> feeds) {
 /// Only a lone sequence gains: any that ended in a batch would waste a step for all. The next must
 /// need nothing more from the host, such as a count for penalties or a page.
 bool Engine::can_look_ahead(const StepShape& shape, const Feed& feed) const {
-  if (!capacity_.looks_ahead || shape != kPlainStep || !feed.next) return false;
+  if (!capacity_.looks_ahead || !runner_.can_follow()) return false;
+  if (shape != kPlainStep || !feed.next) return false;
   const int length = sequences_.length(feed.slot);
   const auto holder =
       std::ranges::find(trails_, capacity_.state_shape().spare_slot(), &Trail::current);

@@ -58,7 +58,6 @@ Planner::Planner(const Model& model, const Backend& backend, const PlanOptions& 
                     .drafts = drafts,
                     .adapts_drafts = !options.drafts,
                     .draft_head = drafts > 0 && model.draft_head,
-                    .looks_ahead = options.drafts == 0 && !offloads() && backend.relays_tokens(),
                     .kv = options.kv};
   base_.weights = model.sizes.device_bytes - (drafts > 0 ? 0 : model.sizes.draft_head_bytes);
   base_.ngram_table = model.sizes.ngram_table_bytes;

@@ -94,6 +94,22 @@ TEST_P(Relay, ANewSamplerOrPenaltiesAreNotRunAheadOf) {
   EXPECT_EQ(draws(true), draws(false));
 }
 
+TEST_P(Relay, TheSpareStateDisplacesNothing) {
+  backend_->posing_as_gpu_with = size_t{8} << 30;
+  backend_->relays = false;
+  const MemoryPlan plain = plan({.drafts = 0});
+  backend_->relays = true;
+  const MemoryPlan roomy = plan({.drafts = 0});
+  EXPECT_TRUE(roomy.capacity.looks_ahead);
+  EXPECT_EQ(roomy.cache, plain.cache);
+  EXPECT_EQ(roomy.state, plain.state + sizeof(float) * 2 * 128 * 128);
+
+  const MemoryPlan tight = plan({.drafts = 0, .memory_limit = roomy.total() - 1});
+  EXPECT_FALSE(tight.capacity.looks_ahead);
+  EXPECT_EQ(tight.total(), plain.total());
+  EXPECT_EQ(tight.offloaded, 0);
+}
+
 TEST_P(Relay, TheDraftHeadFollowsItsOwnGuessesOnTheDevice) {
   load(with_head(hybrid_config()));
   const Tokens prompt = deck_.take(61);
