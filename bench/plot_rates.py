@@ -17,7 +17,7 @@ def main() -> None:
 
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "godwit"})
     figure, panels = pyplot.subplots(1, 2, figsize=(9, 3), layout="constrained")
-    figure.suptitle("Qwen3.8-Flash-Next with random weights, one H200")
+    figure.suptitle("Qwen3.8-Flash-Next with random weights, one H100")
     for panel, phase, rates in zip(panels, ("Prefill", "Decode"), (prefill, decode), strict=True):
         panel.plot([depth / 1024 for depth in depths], rates, marker="o")
         panel.set(xlabel="Depth, K tokens", ylabel=f"{phase}, tokens/s", xticks=range(0, 257, 64))
