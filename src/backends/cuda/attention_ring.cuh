@@ -21,7 +21,7 @@ __device__ inline void arrive_in_block(Barrier& barrier, int rank) {
 
 /// As copy_bulk, to the same place in both blocks of a cluster.
 __device__ inline void copy_to_pair(void* to, const void* from, int bytes, Barrier& done) {
-  GODWIT_SM90(
+  GODWIT_SM90A(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(&done)), "h"(uint16_t{0b11}) : "memory");

@@ -132,6 +132,5 @@ __device__ void claim_registers() {
 }
 
 #undef GODWIT_SUMS
-#undef GODWIT_SM90A
 
 }  // namespace godwit::cuda::wgmma
