@@ -77,17 +77,6 @@ std::optional<MemoryPlan> plan_with_leeway(const Model& model, const Backend& ba
   }
 }
 
-/// That takes a spare state, and gains too little to displace anything.
-MemoryPlan looking_ahead_if_room(const MemoryPlan& plan, const Model& model,
-                                 const Backend& backend) {
-  const Capacity& capacity = plan.capacity;
-  if (!backend.relays_tokens() || capacity.drafts > 0 || capacity.has_expert_cache()) return plan;
-  MemoryPlan larger = plan;
-  larger.capacity.looks_ahead = true;
-  measure_memory(larger, model, backend);
-  return larger.total() <= larger.available ? larger : plan;
-}
-
 }  // namespace
 
 std::vector<MemoryPlan::Part> MemoryPlan::parts() const {
@@ -123,7 +112,7 @@ MemoryPlan plan_memory(const Model& model, const Backend& backend, const PlanOpt
   }
 
   try {
-    return looking_ahead_if_room(best_plan(model, backend, options), model, backend);
+    return best_plan(model, backend, options);
   } catch (const Error&) {
     const std::optional<MemoryPlan> larger = plan_with_leeway(model, backend, options);
     if (!larger) throw;

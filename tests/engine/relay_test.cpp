@@ -108,6 +108,13 @@ TEST_P(Relay, TheSpareStateDisplacesNothing) {
   EXPECT_FALSE(tight.capacity.looks_ahead);
   EXPECT_EQ(tight.total(), plain.total());
   EXPECT_EQ(tight.offloaded, 0);
+
+  // The pages beyond one context, which would otherwise take all the room, give way to it.
+  PlanOptions shared{.slots = 4, .context = 4096, .drafts = 0};
+  const MemoryPlan whole = plan(shared);
+  shared.memory_limit = whole.total() - whole.cache / 2;
+  EXPECT_LT(plan(shared).capacity.pages, whole.capacity.pages);
+  EXPECT_TRUE(plan(shared).capacity.looks_ahead);
 }
 
 TEST_P(Relay, TheDraftHeadFollowsItsOwnGuessesOnTheDevice) {
