@@ -32,9 +32,8 @@ def main() -> None:
     exact_perplexity, exact = evaluate(options.godwit, [*words, "--precision", "f32"])
     perplexity, fast = evaluate(options.godwit, [*words, "--precision", "fast"])
     kl = (np.exp(exact) * (exact - fast)).sum(axis=1).mean()
-    print(
-        f"{len(exact)} tokens: mean KL {kl:.2g}, perplexity {perplexity / exact_perplexity - 1:+.2%}"
-    )
+    change = perplexity / exact_perplexity - 1
+    print(f"{len(exact)} tokens: mean KL {kl:.2g}, perplexity {change:+.2%}")
 
 
 if __name__ == "__main__":
