@@ -20,3 +20,7 @@ foreach(file IN LISTS test_files)
     SKIP_REGULAR_EXPRESSION "\n=+ [0-9]+ skipped(, [0-9]+ warnings?)? in "
     TIMEOUT 1200)
 endforeach()
+
+# With no locale, as in a container, Python sets LC_CTYPE. ccache hashes that, so the wheel would be
+# compiled from scratch.
+set_property(TEST system.install APPEND PROPERTY ENVIRONMENT PYTHONCOERCECLOCALE=0)
