@@ -4,12 +4,6 @@
 
 #include "backends/cuda/device.cuh"
 
-#if __CUDA_ARCH__ >= 900
-#define GODWIT_SM90(...) asm volatile(__VA_ARGS__)
-#else
-#define GODWIT_SM90(...) __trap()
-#endif
-
 namespace godwit::cuda {
 
 /// Every thread of the cluster arrives, then waits. Writes before the arrival are then visible.

@@ -115,9 +115,7 @@ __device__ inline void load_scales(Square (&scales)[kChunkSquares], const float*
 template <bool kHopper>
 __device__ void store_transposed(Tile& tile, int i, int j, const Fragment& pairs) {
   if constexpr (kHopper) {
-    GODWIT_SM90("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
-                    shared_address(tile.across_first(i, j))),
-                "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+    store_matrices_transposed(tile.across_first(i, j), pairs);
   } else {
 #pragma unroll
     for (int n = 0; n < 4; ++n) {

@@ -2,8 +2,16 @@
 #pragma once
 
 #include <cstdint>
+#include <numbers>
 
 #include "ops/tensor.h"
+
+/// PTX that older targets lack.
+#if __CUDA_ARCH__ >= 900
+#define GODWIT_SM90(...) asm volatile(__VA_ARGS__)
+#else
+#define GODWIT_SM90(...) __trap()
+#endif
 
 namespace godwit::cuda {
 
@@ -96,6 +104,13 @@ struct Element {
 
 __device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-fmaxf(x, -80))); }
 __device__ inline float silu(float x) { return x * sigmoid(x); }
+
+/// Four instructions. sigmoid() takes ten, the rest of which guard against subnormal numbers.
+__device__ inline float quick_sigmoid(float x) {
+  x *= -std::numbers::log2e_v<float>;
+  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 /// What storing in `type` and loading again gives.
 __device__ inline float rounded_to(DType type, float x) {

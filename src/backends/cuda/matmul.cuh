@@ -1,19 +1,9 @@
 // Matrix products of many rows, dense or grouped by expert.
 #pragma once
 
-#include <numbers>
-#include <span>
-
 #include "backends/cuda/packed.cuh"
 
 namespace godwit::cuda {
-
-/// For epilogues with a gate for every sum: sigmoid() spends as long again on subnormal numbers.
-__device__ inline float quick_sigmoid(float x) {
-  x *= -std::numbers::log2e_v<float>;
-  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 /// Consecutive output rows that one matrix multiplies.
 struct RowGroup {

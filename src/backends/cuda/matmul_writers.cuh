@@ -16,12 +16,6 @@ __device__ inline void await_stored_boxes() {
   GODWIT_SM90("cp.async.bulk.wait_group.read 0;" :: : "memory");
 }
 
-__device__ inline void store_matrices_transposed(void* row, const Fragment& f) {
-  GODWIT_SM90("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
-                  shared_address(row)),
-              "r"(f[0]), "r"(f[1]), "r"(f[2]), "r"(f[3]) : "memory");
-}
-
 /// Writes 64 columns of `group`, and of the rows that pad it.
 __device__ inline void store_boxes(const OutputMaps& out, RowGroup group, int col,
                                    const std::byte* from) {

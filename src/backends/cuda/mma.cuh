@@ -59,6 +59,13 @@ __device__ inline Fragment load_matrices_transposed(const void* row) {
   return f;
 }
 
+/// Needs Hopper.
+__device__ inline void store_matrices_transposed(void* row, const Fragment& f) {
+  GODWIT_SM90("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
+                  shared_address(row)),
+              "r"(f[0]), "r"(f[1]), "r"(f[2]), "r"(f[3]) : "memory");
+}
+
 __device__ inline uint32_t transpose_matrix(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;

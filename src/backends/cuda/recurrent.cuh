@@ -10,14 +10,6 @@ inline constexpr int kDeltaDim = 128;
 inline constexpr int kUsualTaps = 4;
 inline constexpr int kUsualReach = kUsualTaps - 1;
 
-/// Four instructions. sigmoid() takes ten, the rest of which guard against denormals.
-__device__ inline float lean_sigmoid(float x) {
-  constexpr float kLog2E = 1.44269504f;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * -kLog2E));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1 + x));
-  return x;
-}
-
 __device__ inline Quad unpack_quad(uint32_t low, uint32_t high) {
   return {unpack_bf16(low).x, unpack_bf16(low).y, unpack_bf16(high).x, unpack_bf16(high).y};
 }
@@ -59,7 +51,7 @@ struct Taps {
     for (int i = 0; i < 4; ++i) {
       float sum = of_channel[i][0] * rows[0][i];
       for (int tap = 1; tap < kUsualTaps; ++tap) sum = fmaf(of_channel[i][tap], rows[tap][i], sum);
-      out[i] = sum * lean_sigmoid(sum);
+      out[i] = sum * quick_sigmoid(sum);
     }
     return out;
   }
@@ -93,7 +85,7 @@ __device__ inline float head_inverse_rms(const GatedNorm& op, float squares) {
 
 /// What an element is multiplied by, after its head's inverse rms.
 __device__ inline float gain_and_gate(const GatedNorm& op, float gain, float gate) {
-  float factor = gain * lean_sigmoid(gate);
+  float factor = gain * quick_sigmoid(gate);
   if (!op.sigmoid_gate) factor *= gate;
   return factor;
 }
@@ -112,7 +104,7 @@ struct GateInputs {
     const float x = a + a_bias;
     return decay_rate * (fmaxf(x, 0) + log1pf(expf(-fabsf(x))));
   }
-  __device__ float strength() const { return lean_sigmoid(b); }
+  __device__ float strength() const { return quick_sigmoid(b); }
 };
 
 /// For bf16 activations and heads of kDeltaDim.
