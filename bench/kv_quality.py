@@ -125,7 +125,7 @@ def plot(options: argparse.Namespace) -> None:
     results = [json.loads(line) for line in options.results.read_text().splitlines()]
     models = list(dict.fromkeys(row["model"] for row in results))
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "godwit"})
-    figure, panels = pyplot.subplots(1, len(models), figsize=(9, 4), layout="constrained")
+    figure, panels = pyplot.subplots(1, len(models), figsize=(12, 4), layout="constrained")
     for panel, model in zip(np.atleast_1d(panels), models, strict=True):
         for colour, kind in enumerate([*TYPES, PEER]):
             for window in WINDOWS:
