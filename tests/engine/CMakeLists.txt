@@ -1,7 +1,7 @@
 godwit_test(engine
   SOURCES cache_folder_test.cpp draft_policy_test.cpp drafting_test.cpp engine_test.cpp
-    kv_cache_test.cpp offload_test.cpp plan_test.cpp prefix_cache_test.cpp relay_test.cpp
-    scheduler_test.cpp
+    expert_policy_test.cpp kv_cache_test.cpp offload_plan_test.cpp offload_test.cpp plan_test.cpp
+    prefix_cache_test.cpp relay_test.cpp scheduler_test.cpp
   LIBRARIES godwit_backends godwit_engine)
 target_compile_definitions(engine_test PRIVATE GODWIT_SHARED="${PROJECT_SOURCE_DIR}/../shared")
 
