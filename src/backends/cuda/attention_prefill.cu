@@ -234,6 +234,15 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   queries.store(op);
 }
 
+/// Calls visit.operator()<dim, whether the cache is compressed>().
+template <class Visit>
+void with_cache(const Attention& op, Visit visit) {
+  with_head_size(op.keys.dim, [&]<int kDim> {
+    if (op.keys.format) return visit.template operator()<kDim, true>();
+    visit.template operator()<kDim, false>();
+  });
+}
+
 }  // namespace
 
 void attention_prefill_causal(const Attention& op, int end_position, Launcher& launcher) {

@@ -41,15 +41,6 @@ struct Viewer {
   }
 };
 
-/// Calls visit.operator()<dim, whether the cache is compressed>().
-template <class Visit>
-void with_cache(const Attention& op, Visit visit) {
-  with_head_size(op.keys.dim, [&]<int kDim> {
-    if (op.keys.format) return visit.template operator()<kDim, true>();
-    visit.template operator()<kDim, false>();
-  });
-}
-
 /// Cuts a run's queries into tiles of at most kQueries, within each of which the exact window has
 /// one edge. Some tiles are empty.
 template <int kQueries>
