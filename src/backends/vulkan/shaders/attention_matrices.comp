@@ -10,25 +10,16 @@
 // Roofline: each element that is gathered meets 32 queries at most, so the L2 cache and shared
 //           memory bound it, well before the matrix units.
 
-#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
-#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
-
 #include "lib/shader.glsl"
 
 #include "lib/attention_tile.glsl"
+#include "lib/matrices.glsl"
 #include "lib/online_softmax.glsl"
 
 layout(constant_id = 5) const int kQueries = 16;
 layout(constant_id = 6) const int kSlabs = 4;
 // Of a matrix. There are kSlab / kSide subgroups.
 layout(constant_id = 7) const int kSide = 16;
-
-#define Left coopmat<float16_t, gl_ScopeSubgroup, kSide, kSide, gl_MatrixUseA>
-#define Right coopmat<float16_t, gl_ScopeSubgroup, kSide, kSide, gl_MatrixUseB>
-#define Sums coopmat<float, gl_ScopeSubgroup, kSide, kSide, gl_MatrixUseAccumulator>
-const int kByRows = gl_CooperativeMatrixLayoutRowMajor;
-const int kByColumns = gl_CooperativeMatrixLayoutColumnMajor;
 
 const int kBands = kQueries / kSide;
 const int kSlabOctets = kSlab / 8;

@@ -8,12 +8,9 @@
 // Order:    the device's within a fragment, then from the first column to the last.
 // Roofline: at 128 tokens, staging a step costs about as much as multiplying by it.
 
-#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
-#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
-
 #include "lib/shader.glsl"
 
+#include "lib/matrices.glsl"
 #include "lib/tile.glsl"
 
 layout(constant_id = 3) const int kSide = 16;  // of a fragment
@@ -34,32 +31,29 @@ const int kAcross = kOutputs / kStrips / kSide;
 const int kDown = kTokens / kBands / kSide;
 const int kDeep = 32 / kSide;
 
-#define Fragment(type, use) coopmat<type, gl_ScopeSubgroup, kSide, kSide, gl_MatrixUse##use>
-
 // The inputs, then the weights. In the end, a fragment of sums for each subgroup.
 shared uvec4 stage[(kTokens + kOutputs) * kStride];
 shared int output_rows[kTokens];
 shared float row_scales[kTokens];
 
-Fragment(float, Accumulator) sums[kDown * kAcross];
+Sums sums[kDown * kAcross];
 
 int first_token(int i) { return (i * kBands + int(gl_SubgroupID / kStrips)) * kSide; }
 int first_output(int i) { return (int(gl_SubgroupID % kStrips) * kAcross + i) * kSide; }
 
 // The 32 columns that start at `first` in the stage.
 void multiply(Tile tile, int first) {
-  Fragment(float16_t, B) w[kDeep * kAcross];
+  Right w[kDeep * kAcross];
   [[unroll]] for (int i = 0; i < kDeep * kAcross; ++i) {
     coopMatLoad(w[i], stage,
                 first + (kTokens + first_output(i % kAcross)) * kStride + i / kAcross * kSide / 8,
-                kStride, gl_CooperativeMatrixLayoutColumnMajor);
+                kStride, kByColumns);
   }
   [[unroll]] for (int t = 0; t < kDown; ++t) {
     if (kSkips && first_token(t) >= tile.tokens) continue;
     [[unroll]] for (int k = 0; k < kDeep; ++k) {
-      Fragment(float16_t, A) x;
-      coopMatLoad(x, stage, first + first_token(t) * kStride + k * kSide / 8, kStride,
-                  gl_CooperativeMatrixLayoutRowMajor);
+      Left x;
+      coopMatLoad(x, stage, first + first_token(t) * kStride + k * kSide / 8, kStride, kByRows);
       [[unroll]] for (int i = 0; i < kAcross; ++i) {
         sums[t * kAcross + i] = coopMatMulAdd(x, w[k * kAcross + i], sums[t * kAcross + i]);
       }
@@ -73,7 +67,7 @@ void store_fragment(Tile tile, int index) {
   const int kPitch = kSide / 4 + 1, kRowOctets = kSide / 8;
   const int first = int(gl_SubgroupID) * kSide * kPitch;
   subgroupBarrier();
-  coopMatStore(sums[index], stage, first, kPitch, gl_CooperativeMatrixLayoutRowMajor);
+  coopMatStore(sums[index], stage, first, kPitch, kByRows);
   subgroupBarrier();
   const int lane = int(gl_SubgroupInvocationID);
   [[unroll]] for (int i = 0; i < kSide * kRowOctets; i += kSubgroupSize) {
@@ -144,7 +138,7 @@ void main() {
     row_scales[thread_index()] = ConstFloats(args.x.scales).at[input_row(tile, thread_index())];
   }
   [[unroll]] for (int i = 0; i < kDown * kAcross; ++i)
-    sums[i] = Fragment(float, Accumulator)(0.0);
+    sums[i] = Sums(0);
 
   const int octets = args.x.values.cols / 8;
   [[dont_unroll]] for (int octet = 0; octet < octets; octet += kOctets) {

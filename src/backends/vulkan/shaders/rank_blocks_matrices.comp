@@ -6,10 +6,6 @@
 //           heads goes element by element.
 // Roofline: turning sums into ranks takes about as long as the products do.
 
-#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
-#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
-
 #include "lib/shader.glsl"
 
 #include "args/selector.h"
@@ -34,7 +30,7 @@ shared vec4 tile_sums[kTileRows * kSumStride];
 shared ivec4 key_exponents[kTileQuads];
 shared vec2 row_factors[2][kTileRows];  // of even and odd tiles of rows
 
-Fragment(float16_t, B) keys[kSteps * kAcross];
+Right keys[kSteps * kAcross];
 
 // A thread for each block moves the data. Wide subgroups leave some threads with only products.
 bool moves_data() { return kThreads == kTileBlocks || thread_by_subgroup() < kTileBlocks; }
@@ -64,7 +60,7 @@ void load_keys(int first_block) {
     [[unroll]] for (int i = 0; i < kSteps / 2 * kAcross; ++i) {
       coopMatLoad(keys[part * kSteps / 2 * kAcross + i], stage,
                   fragment_block(i % kAcross) * kKeyStride + i / kAcross * kSide / 8, kKeyStride,
-                  gl_CooperativeMatrixLayoutColumnMajor);
+                  kByColumns);
     }
   }
   barrier();
@@ -94,16 +90,16 @@ void stage_queries(int parity) {
 
 // Leaves the sums of kSide rows in tile_sums.
 void multiply(int row) {
-  Fragment(float, Accumulator) sums[kAcross], dots[kAcross];
+  Sums sums[kAcross], dots[kAcross];
   [[unroll]] for (int i = 0; i < kAcross; ++i)
-    sums[i] = Fragment(float, Accumulator)(0.0);
+    sums[i] = Sums(0);
   for (int head = 0; head < kMatrixHeads; ++head) {
     [[unroll]] for (int i = 0; i < kAcross; ++i)
-      dots[i] = Fragment(float, Accumulator)(0.0);
+      dots[i] = Sums(0);
     [[unroll]] for (int step = 0; step < kSteps; ++step) {
-      Fragment(float16_t, A) queries;
+      Left queries;
       coopMatLoad(queries, stage, (head * kTileRows + row) * kQueryStride + step * kSide / 8,
-                  kQueryStride, gl_CooperativeMatrixLayoutRowMajor);
+                  kQueryStride, kByRows);
       [[unroll]] for (int i = 0; i < kAcross; ++i) {
         dots[i] = coopMatMulAdd(queries, keys[step * kAcross + i], dots[i]);
       }
@@ -114,8 +110,7 @@ void multiply(int row) {
     }
   }
   [[unroll]] for (int i = 0; i < kAcross; ++i) {
-    coopMatStore(sums[i], tile_sums, row * kSumStride + fragment_block(i) / 4, kSumStride,
-                 gl_CooperativeMatrixLayoutRowMajor);
+    coopMatStore(sums[i], tile_sums, row * kSumStride + fragment_block(i) / 4, kSumStride, kByRows);
   }
 }
 

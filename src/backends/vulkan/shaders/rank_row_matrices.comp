@@ -5,10 +5,6 @@
 //           the first four rows of the other factor.
 // Roofline: reading the keys, or latency while they are few.
 
-#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
-#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
-
 #include "lib/shader.glsl"
 
 #include "args/selector.h"
@@ -46,15 +42,15 @@ void rank_tile(int first_block) {
   barrier();
 
   const uint first = gl_SubgroupID * kSide;
-  Fragment(float, Accumulator) sums = Fragment(float, Accumulator)(0.0);
+  Sums sums = Sums(0);
   [[unroll]] for (int at = 0; at < kOctets; at += kSide / 8) {
-    Fragment(float16_t, A) left;
-    Fragment(float16_t, B) right;
-    coopMatLoad(left, queries, at, kStride, gl_CooperativeMatrixLayoutRowMajor);
-    coopMatLoad(right, keys, first * kStride + at, kStride, gl_CooperativeMatrixLayoutColumnMajor);
+    Left left;
+    Right right;
+    coopMatLoad(left, queries, at, kStride, kByRows);
+    coopMatLoad(right, keys, first * kStride + at, kStride, kByColumns);
     sums = coopMatMulAdd(left, right, sums);
   }
-  coopMatStore(sums, dots, first, kTileBlocks, gl_CooperativeMatrixLayoutRowMajor);
+  coopMatStore(sums, dots, first, kTileBlocks, kByRows);
   const int key_exponent = key_exponents[thread % kTileBlocks];
   barrier();
 

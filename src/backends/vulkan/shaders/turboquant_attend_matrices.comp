@@ -11,13 +11,10 @@
 // Roofline: about 40 instructions for a token of 128, half of them for planes. Unrolling further
 //           would take registers that another workgroup needs.
 
-#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
-#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
-
 #include "lib/shader.glsl"
 
 #include "args/turboquant.h"
+#include "lib/matrices.glsl"
 #include "lib/octets.glsl"
 #include "lib/reduce.glsl"
 #include "lib/turboquant.glsl"
@@ -27,12 +24,6 @@ ARGUMENTS(SpanArgs);
 layout(constant_id = 1) const int kSide = 16;  // of a fragment
 layout(constant_id = 2) const int kDim = 128;
 layout(constant_id = 3) const int kStepTokens = 128;
-
-#define Left coopmat<float16_t, gl_ScopeSubgroup, kSide, kSide, gl_MatrixUseA>
-#define Right coopmat<float16_t, gl_ScopeSubgroup, kSide, kSide, gl_MatrixUseB>
-#define Sums coopmat<float, gl_ScopeSubgroup, kSide, kSide, gl_MatrixUseAccumulator>
-const int kByRows = gl_CooperativeMatrixLayoutRowMajor;
-const int kByColumns = gl_CooperativeMatrixLayoutColumnMajor;
 
 const int kPlanes = 8;
 const int kDeep = kDim / kPlanes / kSide;  // fragments of a token's codes, and of its signs

@@ -5,6 +5,7 @@
 
 #include "lib/block_ranks.glsl"
 #include "lib/halved.glsl"
+#include "lib/matrices.glsl"
 
 layout(constant_id = 2) const int kKeyType = kF16;
 layout(constant_id = 3) const int kSide = 16;  // of a fragment
@@ -12,8 +13,6 @@ layout(constant_id = 3) const int kSide = 16;  // of a fragment
 const int kOctets = kMatrixDim / 8;
 const int kSteps = kMatrixDim / kSide;
 const int kKeyLanes = 8;  // read one line of a key together
-
-#define Fragment(type, use) coopmat<type, gl_ScopeSubgroup, kSide, kSide, gl_MatrixUse##use>
 
 // This lane's octet in each half of a key.
 struct KeyPart {
