@@ -153,7 +153,9 @@ void finish(Tile tile) {
   }
 }
 
-vec4 saturated(vec4 x) { return mix(x, sign(x) * 65504, greaterThan(abs(x), vec4(65504))); }
+vec4 saturated(vec4 x) {
+  return mix(x, sign(x) * kLargestHalf, greaterThan(abs(x), vec4(kLargestHalf)));
+}
 
 void attend(Tile tile, int split) {
   const int kOctets = kSlabs * kSlabOctets;

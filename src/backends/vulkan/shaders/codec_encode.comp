@@ -16,7 +16,6 @@ STASHED_ARGUMENTS(EncodeArgs);
 
 layout(constant_id = 1) const int kCoding = kTrellis;
 
-const float kLargestHalf = 65504;
 const float kLimit = 30000;
 
 // NaN stays NaN, so that damaged weights are still reported.

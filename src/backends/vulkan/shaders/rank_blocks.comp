@@ -21,9 +21,8 @@ layout(constant_id = 6) const bool kMayBeLong = true;
 const int kGroupRows = kSide * kSide;
 const int kTileBlocks = kThreads;
 const int kPieceCols = kKeyLayout == kF16 || kKeyLayout == kBF16 ? 8 : 4;
-const int kPieces =
-    kSide > 1 || kKeyLayout == kAnyKeyLayout ? 1 : 8;  // fetched at once, when decoding
-const int kSlice = kSide > 1 ? 64 : 128;               // of the queries' dimensions
+const int kPieces = kSide > 1 || kKeyLayout == kAnyKeyLayout ? 1 : 8;  // fetched at once
+const int kSlice = kSide > 1 ? 64 : 128;                               // of the queries' dimensions
 
 #include "lib/block_ranks.glsl"
 

@@ -1,6 +1,7 @@
 #version 460
 // The logprobs of one row, from its spans as they were given. A thread holds the leaders of a few
-// spans. When the best of all is taken, the workgroup looks for its span's next.
+// spans. When the best of all is taken, the workgroup looks for its span's next. Latency bounds it:
+// two reductions for each place.
 
 #include "lib/shader.glsl"
 

@@ -1,6 +1,7 @@
 #version 460
 // Sampling's pass over the whole vocabulary. A workgroup masks and penalises one span of a row,
-// usually of 256 tokens, and sums it up for sample_draw.comp or sample_logprobs.comp.
+// usually of 256 tokens, and sums it up for sample_draw.comp or sample_logprobs.comp. Latency
+// bounds a few rows.
 
 #include "lib/shader.glsl"
 

@@ -217,7 +217,7 @@ void weigh(int first) {
   }
 
   const float old_unit = unit * decay;
-  unit = max(max(old_unit, largest_of(shares) / kLargestHalf), 1e-30);
+  unit = max(max(old_unit, largest_of(shares) / kScaledPeak), 1e-30);
   if (lane == 0) factors[team / 4][team % 4] = old_unit == unit ? 1 : old_unit / unit;
   if (4 * kOwnQuads < kSide) subgroupBarrier();  // two lanes share a row
   [[unroll]] for (int i = 0; i < kOwnQuads / 2; ++i) {

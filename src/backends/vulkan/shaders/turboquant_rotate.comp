@@ -58,12 +58,12 @@ void store_operands(int query, vec4 once, vec4 twice, float peak) {
   // Signs are staged in slices of 16 bytes, the even ones first.
   const uint among_signs = octet / 16 * 16 + octet % 2 * 8 + octet % 16 / 2;
   [[unroll]] for (uint i = 0; i < 4; ++i) {
-    const uint pair = packHalf2x16(vec2(once[i], twice[i]) * (kLargestHalf / peak));
+    const uint pair = packHalf2x16(vec2(once[i], twice[i]) * (kScaledPeak / peak));
     const uint plane = (first_plane + i) * (kDim / 8);
     Shorts(operands).at[plane + octet] = uint16_t(pair);
     Shorts(operands).at[kDim + plane + among_signs] = uint16_t(pair >> 16);
   }
-  if (own_quad() == 0) Floats(operands).at[kDim] = peak / kLargestHalf;
+  if (own_quad() == 0) Floats(operands).at[kDim] = peak / kScaledPeak;
 }
 
 void main() {

@@ -19,7 +19,7 @@ const int kTokensAcross = 64;
 /// which start with their f32 unit.
 const int kOperandTailBytes = 16;
 /// What a query or a weight is scaled to, within a factor of two.
-const float kLargestHalf = 16384;
+const float kScaledPeak = 16384;
 
 /// A turboquant::Layout, and the constants of its head size.
 struct Packing {

@@ -33,6 +33,8 @@ const int kF32 = 0, kF16 = 1, kBF16 = 2, kI32 = 3, kI64 = 4, kU8 = 5, kBool = 6;
 
 int float_bytes(int type) { return type == kF32 ? 4 : 2; }
 
+const float kLargestHalf = 65504;
+
 float from_f16(uint bits) { return unpackHalf2x16(bits).x; }
 float from_bf16(uint bits) { return uintBitsToFloat(bits << 16); }
 
