@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cmath>
 #include <ctime>
+#include <set>
 
 #include "backends/devices.h"
 #include "harness.h"
@@ -91,14 +92,16 @@ class Problem {
     return copy;
   }
 
-  /// The first row's first head. The CPU's kernels check a GPU's, and the slow reference the CPU's.
-  std::vector<float> expected_head(bool by_reference) const {
+  /// A row's first head. The CPU's kernels check a GPU's, and the slow reference the CPU's.
+  std::vector<float> expected_head(int row, bool by_reference) const {
     std::vector<float> q(size_t{1} * op.keys.heads * op.keys.features());
     std::vector<float> out(size_t{1} * op.keys.heads * op.keys.dim);
-    for (int i = 0; i < std::ssize(q); ++i) q[i] = op.q.load(0, i);
+    for (int i = 0; i < std::ssize(q); ++i) q[i] = op.q.load(row, i);
     Attention one = op;
+    one.table.rows += row;
     one.table.row_count = 1;
     one.table.phase = Phase::kDecode;
+    if (op.selection.blocks) one.selection.blocks.data = op.selection.blocks.row<int32_t>(row);
     one.q = {q.data(), DType::kF32, 1, static_cast<int>(q.size())};
     one.out = {out.data(), DType::kF32, 1, static_cast<int>(out.size())};
     if (by_reference) {
@@ -182,9 +185,14 @@ double time_attention(Backend& backend, const Shape& shape, KvType type) {
     backend.download(head.data(), out.data, head.size());
     best = std::min(best, now_us() - start);
   }
-  std::vector<float> found(shape.dim);
-  for (int i = 0; i < shape.dim; ++i) found[i] = load_element(head.data(), out.type, i);
-  require_close(shape.name, found, problem.expected_head(backend.is_host()), kTolerance);
+  for (const int row : std::set{0, shape.rows / 2, shape.rows - 1}) {
+    backend.download(head.data(), static_cast<std::byte*>(out.data) + out.bytes() / out.rows * row,
+                     head.size());
+    std::vector<float> found(shape.dim);
+    for (int i = 0; i < shape.dim; ++i) found[i] = load_element(head.data(), out.type, i);
+    require_close(fmt::format("{}, {}, row {}", shape.name, name_of(type), row), found,
+                  problem.expected_head(row, backend.is_host()), kTolerance);
+  }
   return best / static_cast<double>(ops.size());
 }
 
