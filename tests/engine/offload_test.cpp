@@ -2,6 +2,7 @@
 #include "engine/card.h"
 #include "engine/layer_check.h"
 #include "engine/offloading.h"
+#include "engine/trained_model.h"
 
 namespace godwit {
 namespace {
@@ -77,8 +78,6 @@ TEST(Offload, ACacheOfAnySizeGivesTheResidentModelsReplies) {
   EXPECT_EQ(card.device_bytes + card.pinned_bytes, 0);
 }
 
-constexpr const char* kTrained = GODWIT_SHARED "/models/tiny-flash-next";
-
 std::vector<Setting> every_cache() {
   std::vector<Setting> settings = {{5, 0, kMapped}, {5, 3, kMapped}};
   for (int cached = 0; cached <= 8; ++cached) settings.push_back({5, cached});
@@ -87,9 +86,10 @@ std::vector<Setting> every_cache() {
 }
 
 TEST(Offload, SoDoesItForATrainedModel) {
-  if (!std::filesystem::exists(kTrained)) GTEST_SKIP() << kTrained << " is absent";
+  const auto trained = trained_model();
+  if (!exists(trained)) GTEST_SKIP() << trained << " is absent";
   Card card;
-  EXPECT_GT(expect_resident_replies(card, *open_checkpoint(kTrained), every_cache(), 20), 0);
+  EXPECT_GT(expect_resident_replies(card, *open_checkpoint(trained), every_cache(), 20), 0);
 }
 
 TEST(Offload, SoDoMappedExperts) {
@@ -239,8 +239,9 @@ TEST_P(OffloadOnDevice, SoDoesALongChunk) {
 
 TEST_P(OffloadOnDevice, SoDoesATrainedModel) {
   if (GetParam() == DeviceKind::kVulkan) GTEST_SKIP() << "too slow where it is emulated";
-  if (!std::filesystem::exists(kTrained)) GTEST_SKIP() << kTrained << " is absent";
-  EXPECT_GT(expect_resident_replies(*backend_, *open_checkpoint(kTrained), every_cache(), 20), 0);
+  const auto trained = trained_model();
+  if (!exists(trained)) GTEST_SKIP() << trained << " is absent";
+  EXPECT_GT(expect_resident_replies(*backend_, *open_checkpoint(trained), every_cache(), 20), 0);
 }
 
 TEST(Offload, CountsWhatKernelsFindAndLearnsASkew) {
