@@ -85,14 +85,14 @@ std::vector<Setting> every_cache() {
   return settings;
 }
 
-TEST(Offload, SoDoesItForATrainedModel) {
+TEST(Offload, ATrainedModelKeepsItsReplies) {
   const auto trained = trained_model();
   if (!exists(trained)) GTEST_SKIP() << trained << " is absent";
   Card card;
   EXPECT_GT(expect_resident_replies(card, *open_checkpoint(trained), every_cache(), 20), 0);
 }
 
-TEST(Offload, SoDoMappedExperts) {
+TEST(Offload, MappedExpertsChangeNoReply) {
   Card card;
   const StoredExperts checkpoint;
   const std::vector<Setting> settings = {{4, 0, kMapped}, {4, 5, kMapped}, {4, 16, kMapped}};
@@ -228,16 +228,16 @@ TEST_P(OffloadOnDevice, GivesTheResidentModelsReplies) {
   EXPECT_GT(expect_resident_replies(*backend_, *checkpoint, {{4, 0}, {4, 5}, sharing(6)}, 12), 0);
 }
 
-TEST_P(OffloadOnDevice, SoDoMappedExperts) {
+TEST_P(OffloadOnDevice, MappedExpertsChangeNoReply) {
   expect_resident_replies(*backend_, StoredExperts(), {{4, 5, kMapped}}, 6);
 }
 
-TEST_P(OffloadOnDevice, SoDoesALongChunk) {
+TEST_P(OffloadOnDevice, AStreamedChunkChangesNoReply) {
   if (GetParam() == DeviceKind::kVulkan) GTEST_SKIP() << "its copies aside are plain ones";
   expect_resident_long_replies(*backend_, {{4, 11}, {4, 15}, sharing(15)});
 }
 
-TEST_P(OffloadOnDevice, SoDoesATrainedModel) {
+TEST_P(OffloadOnDevice, ATrainedModelKeepsItsReplies) {
   if (GetParam() == DeviceKind::kVulkan) GTEST_SKIP() << "too slow where it is emulated";
   const auto trained = trained_model();
   if (!exists(trained)) GTEST_SKIP() << trained << " is absent";
