@@ -324,12 +324,15 @@ TEST(Offload, TheBenchmarkAndItsCheckRun) {
   Card card;
   Rig rig(card, *make_random_checkpoint(offload_config(), "q8_0"), {3, 4}, {.drafts = 0});
   const BenchmarkOptions options{.prefill_tokens = 64, .decode_tokens = 32, .skew = true};
+  int reports = 0;
   run_benchmark(rig.engine, options, [&](const Rates& rates) {
+    ++reports;
     EXPECT_GT(rates.expert_hit_rate, 0.75);
     EXPECT_EQ(rig.traffic().hits + rig.traffic().misses, 32 * 3 * 3);
     EXPECT_EQ(rates.expert_hit_rate, rig.traffic().hit_rate());
     EXPECT_EQ(rates.link_bytes_per_token, rig.traffic().link_bytes() / 32.0);
   });
+  EXPECT_EQ(reports, 1);
   ThreadPool pool(1);
   require_accurate(
       check_layers(card, rig.model, plan_memory(rig.model, card, {.context = 16}), pool));

@@ -158,16 +158,18 @@ TEST(Config, AnyValueForAnyKeyIsReadOrRefused) {
   for (const char* scaling : {"yarn", "llama3"}) {
     sound["rope_parameters"]["rope_type"] = scaling;
     const json leaves = sound.flatten();
+    int accepted = 0;
     for (const auto& leaf : leaves.items()) {
       for (const json& value : values) {
         json changed = sound;
         changed[json::json_pointer(leaf.key())] = value;
-        succeeds([&] {
+        accepted += succeeds([&] {
           const RopeFrequencies rope = rope_frequencies(config_from_json(changed, "file").rope);
           EXPECT_THAT(rope.radians_per_position, testing::Each(testing::Gt(0))) << changed;
         });
       }
     }
+    EXPECT_GT(accepted, leaves.size()) << scaling;
   }
 }
 

@@ -17,6 +17,7 @@ import turboquant_cache
 from turboquant_cache import TurboQuantCache
 
 DOCS_CODE = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+assert DOCS_CODE
 DOCS_MODEL = "Qwen/Qwen3.5-0.8B"
 
 

@@ -129,7 +129,9 @@ def test_tool_loops(server, kind, stream):
 
 
 def test_prompts_and_replies_are_those_of_transformers(server, tiny):
-    for case in json.loads((tiny / "expected.json").read_text())["cases"]:
+    cases = json.loads((tiny / "expected.json").read_text())["cases"]
+    assert any("messages" in case for case in cases)
+    for case in cases:
         if "messages" in case:
             request = {key: case[key] for key in ["messages", "tools", "enable_thinking"]}
             assert server.fetch("/tokenize", request)[1]["tokens"] == case["prompt_ids"]
