@@ -262,8 +262,9 @@ TEST_P(TurboQuant, AttendsAsTheReference) {
     const PackedLayer plain = filled(shape.layout(), shape.tokens);
     const Array q = vectors_on(reference_, 3, shape.rows, shape.query_heads(), shape.dim,
                                kFloatTypes[turn / 2 % 3]);
-    expect_attention(plain, q, {.tokens = shape.tokens, .residual = kResiduals[turn % 3]},
-                     kFloatTypes[turn++ % 3]);
+    expect_attention(plain, q, {.tokens = shape.tokens, .residual = kResiduals[(turn + 1) % 3]},
+                     kFloatTypes[turn % 3]);
+    ++turn;
     if (shape.rows == 1) continue;
     expect_attention(plain, q, {.tokens = shape.tokens, .scale = -0.02f, .causal = false});
   }
