@@ -15,5 +15,10 @@ if(GODWIT_VULKAN)
     COMPILE_DEFINITIONS GODWIT_QJL_SHADER="${PROJECT_BINARY_DIR}/qjl.spv")
 endif()
 
+# An entry of its own, as CTest would report its failure as a skip beside tests that lack vectors.
+add_test(NAME conformance.vulkan_shader
+  COMMAND conformance_test --gtest_brief=1 --gtest_filter=On/*/vulkan_shader)
+set_tests_properties(conformance.vulkan_shader PROPERTIES LABELS unit)
+
 get_directory_property(tests TESTS)
 set_tests_properties(${tests} PROPERTIES SKIP_REGULAR_EXPRESSION "unusable: ")

@@ -178,7 +178,7 @@ TEST_P(QjlVectors, PublishedFixture) {
 class QjlShader : public OnDevice {};
 
 INSTANTIATE_TEST_SUITE_P(On, QjlShader, testing::Values("vulkan"),
-                         [](const auto& instance) { return instance.param; });
+                         [](const auto& /*instance*/) { return "vulkan_shader"; });
 
 /// This needs no vectors. An odd count of blocks ends in the middle of a word.
 TEST_P(QjlShader, ScoresAsTheReference) {

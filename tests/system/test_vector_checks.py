@@ -159,7 +159,7 @@ def test_other_seeds_and_sizes_pass_on_every_device(folder, seed, limit):
     for name, vectors in make_files([seed, limit], limit).items():
         folder.write(name, vectors)
     # Each run on Vulkan compiles its pipelines anew, which takes seconds on a software driver.
-    done = folder.check("*" if limit == 8 else "-*/vulkan")
+    done = folder.check("*" if limit == 8 else "-*/vulkan*")
     assert done.returncode == 0, done.stdout
 
 
