@@ -2,6 +2,7 @@ add_executable(backends_test
   attention_test.cpp
   codec_test.cpp
   linear_test.cpp
+  memory_test.cpp
   observations.cpp
   recurrent_test.cpp
   residual_test.cpp

@@ -182,40 +182,4 @@ TEST_P(Ops, SampleRanksTheLikeliestTokens) {
   }
 }
 
-TEST_P(Ops, CopiesManyRangesAtOnce) {
-  constexpr size_t kBytes = 1 << 20;
-  const Buffer from = backend_->allocate_pinned(kBytes);
-  const Buffer device = backend_->allocate(kBytes);
-  const Buffer to = backend_->allocate_pinned(kBytes);
-  for (size_t i = 0; i < kBytes; ++i) from.get()[i] = static_cast<std::byte>(hash64(1, i));
-  const auto copy = [&](const Buffer& target, const Buffer& source, std::vector<size_t> sizes) {
-    std::vector<Transfer> transfers;
-    for (size_t at = 0; at < kBytes; at += transfers.back().bytes) {
-      const size_t bytes = std::min(sizes[transfers.size() % sizes.size()], kBytes - at);
-      transfers.push_back({target.get() + at, source.get() + at, bytes});
-    }
-    backend_->copy_all(transfers);
-  };
-  copy(device, from, {200000, 16, 0, 7, 70001, 8});
-  copy(to, device, {48, 100, 12});
-  EXPECT_EQ(std::memcmp(to.get(), from.get(), kBytes), 0);
-}
-
-TEST_P(Ops, KernelsReachALargePinnedBuffer) {
-  // CUDA pins this much in another way.
-  constexpr size_t kBytes = (size_t{1} << 30) + 100;
-  constexpr size_t kPiece = 64;
-  if (backend_->is_host() || is_emulated() || kBytes > backend_->largest_allocation() ||
-      GetParam().precision == Precision::kF32 || GetParam().phase == Phase::kPrefill) {
-    GTEST_SKIP() << "one setting of a GPU is enough";
-  }
-  const Buffer pinned = backend_->allocate_pinned(kBytes);
-  const Buffer device = backend_->allocate(kPiece);
-  std::byte* const last = pinned.get() + kBytes - kPiece;
-  std::memset(pinned.get(), 7, kPiece);
-  backend_->copy_all(std::array{Transfer{device.get(), pinned.get(), kPiece}});
-  backend_->copy_all(std::array{Transfer{last, device.get(), kPiece}});
-  EXPECT_EQ(std::memcmp(last, pinned.get(), kPiece), 0);
-}
-
 }  // namespace godwit::test
