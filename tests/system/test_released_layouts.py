@@ -5,7 +5,6 @@ import functools
 import itertools
 import json
 import re
-import subprocess
 import zlib
 
 import gguf
@@ -14,6 +13,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from checkpoints import assert_exact, godwit_logits, reference, row_errors, run_eval
+from conftest import run
 from mock_hub import MockHub
 from weight_types import Q2_0, Type, block_weights, dequantize, random_weights
 
@@ -157,17 +157,11 @@ def publish(folder, mixer, out, stem=Q4_K_XL, max_tensors=30):
     return min(main.parent.glob("*-of-*.gguf"))
 
 
-def call(*command, **options):
-    words = list(map(str, command))
-    return subprocess.run(words, capture_output=True, errors="replace", check=False, **options)
-
-
 def draft_logits(godwit, file, ids, scratch):
     (scratch / "ids.json").write_text(json.dumps(ids))
     out = scratch / "draft.safetensors"
     driver = godwit.parent / "tests" / "draft_driver"
-    result = call(driver, "cpu", file, scratch / "ids.json", len(ids) - 10, out)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert run(driver, "cpu", file, scratch / "ids.json", len(ids) - 10, out).stderr == ""
     return safetensors.numpy.load_file(out)["logits"]
 
 
@@ -232,8 +226,7 @@ def test_a_part_from_another_upload_is_refused(model, refusal, tmp_path, part):
 
 def test_a_draft_head_is_found_only_if_it_is_the_models(godwit, model, tmp_path):
     def plan(file, *options):
-        result = call(godwit, "inspect", "-m", file, "--device", "cpu", *options)
-        assert result.returncode == 0, result.stderr
+        result = run(godwit, "inspect", "-m", file, "--device", "cpu", *options)
         return "with a draft head" in result.stdout, result.stderr
 
     file = publish(model.folder, Mixer(LAYOUTS["UD-Q4_K_XL"]), tmp_path)
@@ -271,17 +264,16 @@ def unsloth(model, tmp_path):
     hub.close()
 
 
-def from_hub(godwit, hub, home, variant, command="run"):
+def from_hub(godwit, hub, home, variant, command="run", status=0):
     env = {"HOME": str(home), "HF_ENDPOINT": hub.front.url}
     options = ["--raw", "-p", "hello", "-n", 8, "--temp", 0] if command == "run" else []
-    return call(godwit, command, "-m", hub.name + variant, "--device", "cpu", *options, env=env)
+    words = [godwit, command, "-m", hub.name + variant, "--device", "cpu", *options]
+    return run(*words, status=status, env=env)
 
 
 @pytest.mark.parametrize("variant", [":UD-Q4_K_XL", ""])
 def test_the_hub_name_fetches_four_parts_and_the_draft_head(godwit, unsloth, tmp_path, variant):
-    result = from_hub(godwit, unsloth, tmp_path, variant)
-    assert result.returncode == 0, result.stderr
-    assert "reply: 8 tokens" in result.stderr
+    assert "reply: 8 tokens" in from_hub(godwit, unsloth, tmp_path, variant).stderr
     parts = [f"{Q4_K_XL}-0000{i}-of-00004.gguf" for i in (1, 2, 3, 4)]
     assert unsloth.downloads() == [SIDECAR, *parts]
 
@@ -296,6 +288,6 @@ def test_disk_space_is_checked_for_all_files_before_any_is_fetched(godwit, unslo
             sibling["size"] = 10**13
 
     unsloth.edit_listing = enlarge
-    result = from_hub(godwit, unsloth, tmp_path, ":UD-Q4_K_XL")
-    assert (result.returncode, unsloth.downloads()) == (1, [])
+    result = from_hub(godwit, unsloth, tmp_path, ":UD-Q4_K_XL", status=1)
+    assert unsloth.downloads() == []
     assert "needs 50000.0 GB more" in result.stderr

@@ -1,10 +1,8 @@
 """Talks to tests/text/driver.cpp, and makes tokenizers for it to load."""
 
 import json
-import os
-import subprocess
-from pathlib import Path
 
+from conftest import COMMAND, run
 from tokenizers import (
     AddedToken,
     Regex,
@@ -34,12 +32,10 @@ PATTERNS = {
 
 def ask(model, requests):
     """The driver's reply to each request."""
-    command = os.environ.get("GODWIT_BIN", Path(__file__).parents[2] / "build" / "godwit")
-    driver = Path(command).parent / "tests" / "text_driver"
     lines = "".join(json.dumps(request) + "\n" for request in requests)
-    result = subprocess.run([driver, model], input=lines.encode(), capture_output=True, check=False)
-    assert result.returncode == 0, result.stderr
-    return [json.loads(line) for line in result.stdout.splitlines()]
+    replies = run(COMMAND.parent / "tests" / "text_driver", model, stdin=lines).stdout
+    # Not splitlines(), which also cuts at characters that JSON leaves in strings.
+    return [json.loads(line) for line in replies.split("\n")[:-1]]
 
 
 def make_tokenizer(model, pipeline):
