@@ -17,6 +17,17 @@ int team_lanes(const Launcher& launcher) { return std::min(launcher.traits().sub
 
 int longest_run(const RowTable& table) { return table.row_count - table.run_count + 1; }
 
+DeltaRule rule_of(const GatedDelta& op) {
+  return {.runs = op.table.runs,
+          .a = op.a.data,
+          .b = op.b.data,
+          .decay_rate = op.decay_rate,
+          .a_bias = op.a_bias,
+          .state = op.state,
+          .snapshot_slots = op.snapshot_slots,
+          .source_slots = op.source_slots};
+}
+
 }  // namespace
 
 template <>
@@ -45,9 +56,8 @@ void queue_op(const GatedDelta& op, Launcher& launcher) {
        kDeltaTeams * lanes,
        {whole, heads.key_dim, heads.value_dim, lanes, op.snapshot_slots ? 1 : 0}},
       int64_t{op.table.run_count} * heads.value_heads * ceil_div(heads.value_dim, 2 * kDeltaTeams),
-      GatedDeltaArgs{mirror_f32(op.qkv), mirror_f32(op.out), op.table.runs, op.a.data, op.b.data,
-                     op.decay_rate, op.a_bias, op.state, op.snapshot_slots, op.source_slots,
-                     heads.key_heads, heads.value_heads, heads.tiled ? 1 : 0});
+      GatedDeltaArgs{mirror_f32(op.qkv), mirror_f32(op.out), rule_of(op), heads.key_heads,
+                     heads.value_heads, heads.tiled ? 1 : 0});
 }
 
 template <>
@@ -83,17 +93,10 @@ void queue_fused(const Conv& conv, const GatedDelta& delta, const GatedNorm& nor
                      {heads.key_heads, heads.value_heads, heads.tiled, norm.sigmoid_gate,
                       delta.snapshot_slots != nullptr, conv.history.length, has_room}},
                     int64_t{delta.table.run_count} * heads.value_heads,
-                    DeltaNetArgs{.runs = delta.table.runs,
-                                 .x = mirror_f32(conv.x).data,
+                    DeltaNetArgs{.x = mirror_f32(conv.x).data,
                                  .taps = conv.kernel,
                                  .history = conv.history.data,
-                                 .a = delta.a.data,
-                                 .b = delta.b.data,
-                                 .decay_rate = delta.decay_rate,
-                                 .a_bias = delta.a_bias,
-                                 .state = delta.state,
-                                 .snapshot_slots = delta.snapshot_slots,
-                                 .source_slots = delta.source_slots,
+                                 .rule = rule_of(delta),
                                  .gate = mirror_f32(norm.gate).data,
                                  .gain = norm.gain,
                                  .y = mirror_f32(norm.out).data,

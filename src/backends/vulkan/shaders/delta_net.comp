@@ -9,10 +9,7 @@
 
 #include "lib/shader.glsl"
 
-#include "args/recurrent.h"
 #include "lib/delta.glsl"
-#include "lib/optional.glsl"
-#include "lib/rows.glsl"
 
 layout(constant_id = 1) const int kKeyHeads = 1;
 layout(constant_id = 2) const int kValueHeads = 1;
@@ -48,7 +45,7 @@ vec4 window[kDeltaNetTaps];
 
 FloatQuads state_at(int slot) {
   const Address whole =
-      advance(args.state, slot * kValueHeads + head, 4 * kDeltaNetDim * kDeltaNetDim);
+      advance(args.rule.state, slot * kValueHeads + head, 4 * kDeltaNetDim * kDeltaNetDim);
   return FloatQuads(whole + 16 * (band * kBandRows * kQuads + quad));
 }
 
@@ -147,11 +144,10 @@ vec4 normed(vec4 result, vec4 gate, vec4 gain) {
 
 void main() {
   const uint run_index = uint(group_index()) / kValueHeads;
-  run = Runs(args.runs).at[run_index];
-  const int source =
-      args.source_slots == kAbsent ? run.slot : Ints(guarded(args.source_slots)).at[run_index];
-  const float decay_rate = ConstFloats(args.decay_rate).at[head];
-  const float a_bias = ConstFloats(args.a_bias).at[head];
+  run = Runs(args.rule.runs).at[run_index];
+  const int source = source_slot(args.rule, run, int(run_index));
+  const float decay_rate = ConstFloats(args.rule.decay_rate).at[head];
+  const float a_bias = ConstFloats(args.rule.a_bias).at[head];
   const vec4 gain = ConstFloatQuads(args.gain).at[quad];
   [[unroll]] for (uint i = 0; i < kBandRows; ++i)
     state[i] = run.position > 0 ? state_at(source).at[i * kQuads] : vec4(0);
@@ -160,8 +156,8 @@ void main() {
   int token = 0;
   do {
     const int row = run.first_row + token;
-    const float a = ConstFloats(args.a).at[row * kValueHeads + head];
-    const float b = ConstFloats(args.b).at[row * kValueHeads + head];
+    const float a = ConstFloats(args.rule.a).at[row * kValueHeads + head];
+    const float b = ConstFloats(args.rule.b).at[row * kValueHeads + head];
     const vec4 gate = ConstFloatQuads(in_head(args.gate, row)).at[0];
     if (band <= kValue) {
       convolve(token,
@@ -177,7 +173,7 @@ void main() {
     if (band == kBands - 1) output_squares[quad] = sum;
     if (token + 1 == run.rows) store_state(run.slot);
     if (kSnapshots) {
-      const int slot = ConstInts(args.snapshot_slots).at[row];
+      const int slot = ConstInts(args.rule.snapshot_slots).at[row];
       if (slot >= 0) store_state(slot);
     }
     barrier();

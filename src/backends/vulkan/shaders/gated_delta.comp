@@ -10,12 +10,9 @@
 
 #include "lib/shader.glsl"
 
-#include "args/recurrent.h"
 #include "lib/delta.glsl"
-#include "lib/optional.glsl"
 #include "lib/quads.glsl"
 #include "lib/reduce.glsl"
-#include "lib/rows.glsl"
 
 layout(constant_id = 2) const int kKeyDim = 128;
 layout(constant_id = 3) const int kValueDim = 128;
@@ -68,7 +65,7 @@ bool has_key(int i) { return kKeyDim % (4 * kLanes) == 0 || key_of(i) < kKeyDim;
 
 Address state_row(int slot, int i) {
   const Address rows =
-      advance(args.state, int64_t(slot) * args.value_heads + head, 4 * kKeyDim * kValueDim);
+      advance(args.rule.state, int64_t(slot) * args.value_heads + head, 4 * kKeyDim * kValueDim);
   return advance(rows, key_of(i), 4 * kValueDim);
 }
 
@@ -92,8 +89,8 @@ void fetch(int row) {
     next_value[i] = load_quad(value, kValueDim, first_column + 4 * quad_of(i));
   }
   const int gate = row * args.value_heads + head;
-  next_gates = vec2(Floats(args.a).at[gate], Floats(args.b).at[gate]);
-  if (kSnapshots) next_snapshot_slot = Ints(args.snapshot_slots).at[row];
+  next_gates = vec2(Floats(args.rule.a).at[gate], Floats(args.rule.b).at[gate]);
+  if (kSnapshots) next_snapshot_slot = Ints(args.rule.snapshot_slots).at[row];
 }
 
 void stage(float decay_rate, float a_bias) {
@@ -163,12 +160,11 @@ void main() {
   head = group_index() / across % args.value_heads;
   first_column = group_index() % across * kColumns;
 
-  const Run run = Runs(args.runs).at[run_index];
-  const int source =
-      args.source_slots == kAbsent ? run.slot : Ints(guarded(args.source_slots)).at[run_index];
+  const Run run = Runs(args.rule.runs).at[run_index];
+  const int source = source_slot(args.rule, run, run_index);
   const int end = run.first_row + run.rows;
-  const float decay_rate = Floats(args.decay_rate).at[head];
-  const float a_bias = Floats(args.a_bias).at[head];
+  const float decay_rate = Floats(args.rule.decay_rate).at[head];
+  const float a_bias = Floats(args.rule.a_bias).at[head];
   [[unroll]] for (int i = 0; i < 4 * kKeyQuads; ++i)
     state[i] = vec2(0);
   if (run.position > 0) {

@@ -23,9 +23,8 @@ struct ConvArgs {
 /// twice as many columns.
 const int kDeltaTeams = 16;
 
-struct GatedDeltaArgs {
-  Matrix qkv;
-  Matrix y;
+/// What both of the delta rule's kernels take of a GatedDelta.
+struct DeltaRule {
   Address runs;
   Address a;
   Address b;
@@ -34,6 +33,12 @@ struct GatedDeltaArgs {
   Address state;
   Address snapshot_slots;
   Address source_slots;
+};
+
+struct GatedDeltaArgs {
+  Matrix qkv;
+  Matrix y;
+  DeltaRule rule;
   int key_heads;
   int value_heads;
   int tiled;
@@ -56,17 +61,10 @@ const int kDeltaNetDim = 128;
 const int kDeltaNetTaps = 4;
 
 struct DeltaNetArgs {
-  Address runs;
   Address x;
   Address taps;
   Address history;
-  Address a;
-  Address b;
-  Address decay_rate;
-  Address a_bias;
-  Address state;
-  Address snapshot_slots;
-  Address source_slots;
+  DeltaRule rule;
   Address gate;
   Address gain;
   Address y;
