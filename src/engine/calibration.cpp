@@ -73,7 +73,7 @@ void sample_heads(Backend& backend, const Model& model, const Capacity& capacity
     for (auto first = ops.begin(), end = first; first != ops.end(); first = end) {
       const PrepareAttention* prepared = nullptr;
       while (!prepared && end != ops.end()) prepared = std::get_if<PrepareAttention>(&*end++);
-      const auto executable = runner.compile({first, end});
+      const auto executable = runner.compile(program, {first, end});
       executable->run();
       runner.wait();
       if (!prepared) break;

@@ -150,7 +150,7 @@ DepthCheck check_latest_step(Engine& engine, ThreadPool& pool) {
 
   DepthCheck check;
   for (size_t done = 0; const size_t at : checked) {
-    const auto executable = runner.compile(ops.subspan(done, at + 1 - done));
+    const auto executable = runner.compile(program, ops.subspan(done, at + 1 - done));
     executable->run();
     done = at + 1;
     const auto& attention = std::get<Attention>(ops[at]);

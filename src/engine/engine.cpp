@@ -133,7 +133,7 @@ std::vector<int32_t> Engine::trace_experts(Phase phase, std::span<const Feed> fe
       experts->ids.data = chosen.back().get();
     }
   }
-  const auto executable = runner_.compile(program.ops());
+  const auto executable = runner_.compile(program, program.ops());
   describe(shape, feeds);
   runner_.upload_inputs(shape);
   executable->run();

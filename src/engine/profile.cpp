@@ -69,8 +69,8 @@ double time_replays(StepRunner& runner, Executable& executable, int replays) {
   return watch.seconds() / replays;
 }
 
-double time_ops(StepRunner& runner, std::span<const Op> ops) {
-  const auto executable = runner.compile(ops);
+double time_ops(StepRunner& runner, const Program& program, std::span<const Op> ops) {
+  const auto executable = runner.compile(program, ops);
   const double first = time_replays(runner, *executable, 1);
   if (first >= kTimedSeconds) return first;
   time_replays(runner, *executable, 1);  // a GPU records a program when it runs a second time
@@ -101,18 +101,19 @@ Profile profile_latest_step(Engine& engine, int depth, const std::optional<Ceili
   StepRunner& runner = engine.runner();
   const Program program = runner.record(engine.latest_step());
   const std::span<const Op> ops = program.ops();
-  Profile profile{.rows = std::get<Embed>(ops.front()).out.rows, .seconds = time_ops(runner, ops)};
+  Profile profile{.rows = std::get<Embed>(ops.front()).out.rows,
+                  .seconds = time_ops(runner, program, ops)};
 
   // Layers share their scratch tensors. With the step run up to a stage's last stretch, every layer
   // of the stage finds real activations, experts and blocks there.
   for (size_t done = 0; const StageOps& stage : split_into_stages(ops)) {
     if (stage.last_start > done) {
-      time_replays(runner, *runner.compile(ops.subspan(done, stage.last_start - done)), 1);
+      time_replays(runner, *runner.compile(program, ops.subspan(done, stage.last_start - done)), 1);
     }
     done = stage.last_start;
     Cost cost;
     for (const Op& op : stage.ops) cost += cost_of(op, depth);
-    profile.stages.push_back({stage.name, cost, time_ops(runner, stage.ops)});
+    profile.stages.push_back({stage.name, cost, time_ops(runner, program, stage.ops)});
   }
 
   profile.ceilings = ceilings.value_or(best_rates(profile.stages));

@@ -105,20 +105,15 @@ std::span<const int32_t> StepRunner::wait_for_followed() {
   return {reinterpret_cast<const int32_t*>(relayed_.get()), count};
 }
 
-Program StepRunner::record(const StepShape& shape) {
-  Program program = record_step(shape).program;
-  recorded_scratch_ = scratch_of(program);
-  return program;
-}
-
 StepProgram StepRunner::record_step(const StepShape& shape) const {
   StepProgram step = memory_.record(shape, Arena(scratch_.get()));
   if (offload_) offload_->adapt(shape, step.program.ops());
   return step;
 }
 
-std::unique_ptr<Executable> StepRunner::compile(std::span<const Op> ops) const {
-  return offload_ ? offload_->compile(ops, recorded_scratch_, workspace_.get())
+std::unique_ptr<Executable> StepRunner::compile(const Program& program,
+                                                std::span<const Op> ops) const {
+  return offload_ ? offload_->compile(ops, scratch_of(program), workspace_.get())
                   : backend_.compile(ops, workspace_.get());
 }
 
@@ -135,7 +130,7 @@ StepRunner::CompiledStep& StepRunner::compiled(const StepShape& shape) {
     compiled_.push_back(
         {shape,
          offload_ ? offload_->compile(shape, ops, scratch_of(step.program), workspace_.get())
-                  : compile(ops),
+                  : compile(step.program, ops),
          step.logits});
     found = compiled_.end() - 1;
   }

@@ -48,9 +48,9 @@ class StepRunner {
   std::span<const int32_t> wait_for_followed();
 
   /// For running a step in parts, or changed.
-  Program record(const StepShape& shape);
-  /// For ops of the program that record() returned last.
-  std::unique_ptr<Executable> compile(std::span<const Op> ops) const;
+  Program record(const StepShape& shape) const { return record_step(shape).program; }
+  /// For some of the ops of such a program.
+  std::unique_ptr<Executable> compile(const Program& program, std::span<const Op> ops) const;
 
  private:
   struct CompiledStep {
@@ -75,7 +75,6 @@ class StepRunner {
   std::unique_ptr<Offload> offload_;
   std::vector<CompiledStep> compiled_;  ///< the most recently used first
   int64_t cold_runs_ = 0;
-  std::span<std::byte> recorded_scratch_;
   std::vector<std::byte> host_inputs_;
   std::vector<int32_t> fetched_;  ///< sampled tokens, then routed experts
   Buffer relayed_;
