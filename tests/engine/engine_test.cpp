@@ -258,6 +258,7 @@ TEST_P(EngineTest, PerplexityScoresEachWindowFromEmptyState) {
     for (const double logit : row) total += std::exp(logit);
     log_likelihood += row[tokens[i]] - std::log(total);
   }
+  // Both sides have the same logits, and differ only where the engine rounds to float32.
   EXPECT_NEAR(std::log(result.value), -log_likelihood / 98, 1e-5);
 
   engine.rewind(0, 0);
