@@ -54,9 +54,6 @@ std::vector<MemoryPlan> plan_comparison(const PlannedModel& planned, PlanOptions
   }
   // A cache of experts would take all the room, and each engine would have its own.
   for (MemoryPlan& plan : plans) {
-    if (std::exchange(plan.capacity.looks_ahead, false)) {
-      measure_memory(plan, planned.outline(), planned.backend());
-    }
     plan.capacity.cached_experts = 0;
     // The engines share the model that the first plan loads.
     plan.capacity.offloaded_layers = plans.front().capacity.offloaded_layers;

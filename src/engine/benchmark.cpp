@@ -163,7 +163,7 @@ class Benchmark {
   }
 
   /// The head, if there is one, drafts in earnest, but fresh tokens are verified for the same
-  /// reason. A cycle costs the same however many of them stay.
+  /// reason. None stays, though a cycle costs nearly the same however many do.
   double time_draft_cycles(int cycles) {
     const size_t rows = 1 + options_.drafts;
     const std::vector<int32_t> tokens = tokens_.take(rows * cycles * sequences_);

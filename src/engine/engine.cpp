@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "core/error.h"
 
@@ -23,7 +24,6 @@ Engine::Engine(Backend& backend, const Model& model, const MemoryPlan& plan, std
       token_counts_(capacity_.slots),
       trails_(capacity_.slots) {
   if (capacity_.draft_head) head_.emplace(runner_, sequences_, capacity_);
-  for (int slot = 0; Trail& trail : trails_) trail.current = slot++;
 }
 
 void Engine::set_sampler(int slot, const Sampler& sampler, std::span<const int32_t> prompt,
@@ -149,13 +149,11 @@ int Engine::rewind(int slot, int length) {
   if (length >= sequences_.length(slot)) return sequences_.length(slot);
   ahead_.reset();
   Trail& trail = trails_[slot];
-  const int spare = length - trail.first_length;
-  if (spare >= 0 && spare < trail.spares) {
-    trail.current = capacity_.state_shape().snapshot_slot(slot, spare);
-    trail.spares = spare;
-  } else if (length == 0 || runner_.memory().has_recurrent_state()) {
-    length = 0;
-    trail = {slot};
+  if (const int dropped = sequences_.length(slot) - length; dropped <= trail.drafts()) {
+    trail.take_back(dropped);
+  } else {
+    if (runner_.memory().has_recurrent_state()) length = 0;
+    trail = {};
   }
   if (head_) head_->expect(slot, sequences_.tokens(slot)[length]);
   sequences_.truncate(slot, length);
@@ -169,8 +167,9 @@ void Engine::settle() {
   latest_ = {};
 }
 
-ByteRanges Engine::state(int slot) const {
-  return runner_.memory().recurrent_state(slot, trails_.at(slot).current);
+ByteRanges Engine::state(int slot) {
+  replay_journal(slot);
+  return runner_.memory().recurrent_state(slot);
 }
 
 Snapshot Engine::snapshot(int slot) {
@@ -188,7 +187,7 @@ Snapshot Engine::snapshot(int slot) {
 void Engine::restore(int slot, const Snapshot& snapshot) {
   settle();
   sequences_.truncate(slot, snapshot.length);
-  trails_[slot] = {slot};
+  trails_[slot] = {};
   if (snapshot.length == 0) return;
   for (size_t offset = 0; const auto part : state(slot)) {
     runner_.backend().upload(part.data(), &snapshot.state.at(offset), part.size());
@@ -212,10 +211,7 @@ void Engine::start(const StepShape& shape, std::span<const Feed> feeds) {
                          first.tokens[0] == ahead->lead.token &&
                          sequences_.length(first.slot) == ahead->length;
   describe(shape, feeds);
-  if (is_queued) {
-    trails_[first.slot].current = ahead->state;
-    return;
-  }
+  if (is_queued) return;
   if (shape.masked) upload_masks(feeds);
   runner_.run(shape);
 }
@@ -223,29 +219,22 @@ void Engine::start(const StepShape& shape, std::span<const Feed> feeds) {
 /// Only a lone sequence gains: any that ended in a batch would waste a step for all. The next must
 /// need nothing more from the host, such as a count for penalties or a page.
 bool Engine::can_look_ahead(const StepShape& shape, const Feed& feed) const {
-  if (!capacity_.looks_ahead || !runner_.can_follow()) return false;
+  if (capacity_.drafts > 0 || !runner_.can_follow()) return false;
   if (shape != kPlainStep || !feed.next) return false;
   const int length = sequences_.length(feed.slot);
-  const auto holder =
-      std::ranges::find(trails_, capacity_.state_shape().spare_slot(), &Trail::current);
   return !samplers_[feed.slot].has_penalties() && length % kPageTokens != 0 &&
-         length < capacity_.context && (holder == trails_.end() || &*holder == &trails_[feed.slot]);
+         length < capacity_.context;
 }
 
-/// Queues the step after the one under way, and returns the token that this one draws. The delta
-/// rule's state goes to and fro between the sequence's own slot and the spare.
+/// Queues the step after the one under way, and returns the token that this one draws.
 std::span<const int32_t> Engine::look_ahead(const Feed& feed) {
   const int slot = feed.slot;
-  const Trail trail = trails_[slot];
   const bool takes_drawn = feed.next == Feed::kDrawn;
-  StepAhead ahead{{slot, takes_drawn ? 0 : feed.next.value_or(0)},
-                  sequences_.length(slot),
-                  trail.current == slot ? capacity_.state_shape().spare_slot() : slot};
+  StepAhead ahead{{slot, takes_drawn ? 0 : feed.next.value_or(0)}, sequences_.length(slot)};
   const Feed next{slot, {&ahead.lead.token, 1}, true};
   describe(kPlainStep, {&next, 1});
-  runner_.inputs(kPlainStep).target_slots[0] = ahead.state;
   sequences_.truncate(slot, ahead.length);
-  trails_[slot] = trail;
+  trails_[slot].take_back(1);
   latest_ = {};
 
   runner_.follow(kPlainStep, takes_drawn);
@@ -281,15 +270,20 @@ void Engine::describe(const StepShape& shape, std::span<const Feed> feeds) {
     for (const Feed& feed : feeds) head_->expect(feed.slot, feed.tokens.front());
     settle();
   }
+  for (const Feed& feed : feeds) {
+    if (shape.phase == Phase::kPrefill) replay_journal(feed.slot);
+  }
   const StepInputs inputs = runner_.inputs(shape);
   sequences_.append(feeds, inputs.rows, inputs.runs);
   sequences_.upload_changes(runner_.backend(), runner_.memory().page_table());
 
   for (int index = 0, output = 0; const Feed& feed : feeds) {
     const Run& run = inputs.runs[index];
-    inputs.target_slots[index] = run.slot;
-    inputs.source_slots[index++] = run.position == 0 ? run.slot : trails_[run.slot].current;
-    lay_trail(feed, run, shape.phase == Phase::kDecode ? inputs.snapshot_slots : nullptr);
+    if (shape.phase == Phase::kDecode) {
+      inputs.state_positions[index] =
+          trails_[run.slot].advance(run, feed.drafted, capacity_.state_shape());
+    }
+    ++index;
     for (int row = run.rows - feed.outputs(); row < run.rows && output < shape.outputs; ++row) {
       inputs.output_rows[output] = run.first_row + row;
       inputs.samplers[output++] = samplers_[feed.slot];
@@ -299,13 +293,15 @@ void Engine::describe(const StepShape& shape, std::span<const Feed> feeds) {
   latest_ = shape;
 }
 
-void Engine::lay_trail(const Feed& feed, const Run& run, int32_t* snapshot_slots) {
-  const int spares = feed.drafted ? run.rows - 1 : 0;
-  trails_[run.slot] = {.current = run.slot, .first_length = run.position + 1, .spares = spares};
-  for (int row = 0; snapshot_slots && row < run.rows; ++row) {
-    snapshot_slots[run.first_row + row] =
-        row < spares ? capacity_.state_shape().snapshot_slot(run.slot, row) : -1;
-  }
+void Engine::replay_journal(int slot) {
+  const int lag = std::exchange(trails_.at(slot), {}).lag();
+  if (lag == 0 || !config().gated_delta) return;
+  ahead_.reset();
+  const int length = sequences_.length(slot);
+  const StepInputs inputs = runner_.inputs(kReplayStep);
+  inputs.runs[0] = {.position = length, .slot = slot};
+  inputs.state_positions[0] = {length - lag, length};
+  runner_.run(kReplayStep);
 }
 
 void Engine::upload_masks(std::span<const Feed> feeds) {

@@ -11,6 +11,7 @@
 #include "engine/draft_head.h"
 #include "engine/draft_policy.h"
 #include "engine/step_runner.h"
+#include "engine/trail.h"
 
 namespace godwit {
 
@@ -82,28 +83,20 @@ class Engine {
   /// Does the work that the latest step left for later. Until the next step, pages and state may
   /// then be read, and free pages and the state of empty slots written.
   void settle();
-  /// Where a sequence's recurrent state is.
-  ByteRanges state(int slot) const;
+  /// Brings a sequence's recurrent state up to date, and returns where it is. Its drafts can then
+  /// no longer be taken back.
+  ByteRanges state(int slot);
 
   Snapshot snapshot(int slot);
   /// The slot must still hold the tokens that it held at the snapshot.
   void restore(int slot, const Snapshot& snapshot);
 
  private:
-  /// The delta rule cannot be run backwards, so a step with drafts leaves its state after each row
-  /// but the last in a spare slot. Winding back only changes where the next step starts from.
-  struct Trail {
-    int current = 0;       ///< the slot of the pool that has the sequence's state
-    int first_length = 0;  ///< of the sequence at its first spare slot
-    int spares = 0;        ///< how many are in use
-  };
-
   /// A plain step that was queued before it was asked for. Nothing on the host records it, and it
   /// writes over nothing that its sequence needs, so to forget it is to take it back.
   struct StepAhead {
     Lead lead;
     int length = 0;  ///< of the sequence before it
-    int state = 0;   ///< the slot of the pool in which it leaves the delta rule's
   };
 
   void start(const StepShape& shape, std::span<const Feed> feeds);
@@ -111,7 +104,7 @@ class Engine {
   std::span<const int32_t> look_ahead(const Feed& feed);
   StepShape checked_shape(Phase phase, std::span<const Feed> feeds) const;
   void describe(const StepShape& shape, std::span<const Feed> feeds);
-  void lay_trail(const Feed& feed, const Run& run, int32_t* snapshot_slots);
+  void replay_journal(int slot);
   void upload_masks(std::span<const Feed> feeds);
   void keep_right_drafts(const Feed& feed, std::span<const int32_t> drawn);
   void count_for_penalties(int slot, int32_t token);

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "engine/random_tokens.h"
 #include "engine/squared_norms.h"
+#include "engine/trail.h"
 
 namespace godwit {
 namespace {
@@ -71,10 +72,10 @@ struct Recording {
 };
 
 Recording record_pass(const Model& model, Numerics numerics, const RowTable& table,
-                      std::span<const LayerState> state, const int32_t* row_numbers,
-                      Arena scratch) {
+                      const StatePositions* positions, std::span<const LayerState> state,
+                      const int32_t* row_numbers, Arena scratch) {
   Program program(numerics, scratch);
-  Forward forward(program, model, table);
+  Forward forward(program, model, table, positions);
   Recording pass{{}, forward.residual(), forward.chosen_experts(), forward.chosen_blocks()};
   const auto end_stage = [&] { pass.stages.push_back(std::exchange(program.ops(), {})); };
 
@@ -141,13 +142,14 @@ Layout lay_out(const Backend& backend, const Model& model, std::span<const StepT
   for (const StepTokens& step : steps) {
     Trial trial{StepShape::of(step.phase, step.feeds())};
     trial.inputs = memory.take(StepInputs(trial.shape, Arena()).bytes);
-    const RowTable table = row_table(trial.shape, StepInputs(trial.shape, Arena(trial.inputs)),
-                                     layout.page_table, context);
+    const StepInputs inputs(trial.shape, Arena(trial.inputs));
+    const RowTable table = row_table(trial.shape, inputs, layout.page_table, context);
     const auto place_pass = [&](Numerics numerics, std::span<const LayerState> state) {
-      const Recording outline =
-          record_pass(model, numerics, table, state, layout.row_numbers, Arena());
-      return record_pass(model, numerics, table, state, layout.row_numbers,
-                         Arena(memory.take(outline.scratch_bytes)));
+      const auto record = [&](Arena scratch) {
+        return record_pass(model, numerics, table, inputs.state_positions, state,
+                           layout.row_numbers, scratch);
+      };
+      return record(Arena(memory.take(record(Arena()).scratch_bytes)));
     };
     trial.fast = place_pass(fast, fast_state);
     trial.exact = place_pass(exact, exact_state);
@@ -293,11 +295,16 @@ class TrialRun {
 void upload_inputs(Backend& backend, const Layout& layout, std::span<const StepTokens> steps,
                    int context) {
   SequencePool sequences(kSlots, context, check_pages(context));
+  std::vector<Trail> trails(kSlots);
   for (size_t i = 0; i < steps.size(); ++i) {
     const Trial& trial = layout.trials[i];
     std::vector<std::byte> block(StepInputs(trial.shape, Arena()).bytes);
     const StepInputs inputs(trial.shape, Arena(block.data()));
     sequences.append(steps[i].feeds(), inputs.rows, inputs.runs);
+    for (int index = 0; trial.shape.phase == Phase::kDecode && index < trial.shape.runs; ++index) {
+      const Run& run = inputs.runs[index];
+      inputs.state_positions[index] = trails[run.slot].advance(run, false, {});
+    }
     backend.upload(trial.inputs, block.data(), block.size());
   }
   sequences.upload_changes(backend, layout.page_table);

@@ -124,7 +124,6 @@ void measure_memory(MemoryPlan& plan, const Model& model, const Backend& backend
   Pieces cache;
   StateShape pages_alone = plan.capacity.state_shape();
   pages_alone.slots = 0;
-  pages_alone.has_spare = false;
   place_state(model.config, pages_alone, cache);
   Pieces lasting(backend.largest_allocation());
   const StepMemory memory(model, plan.capacity, lasting);

@@ -205,7 +205,7 @@ bool Planner::fits_comfortably() const {
   return fits(std::clamp(kComfortableContext, shortest(), longest()), smallest_good_chunk());
 }
 
-MemoryPlan Planner::plan() const { return looking_ahead(with_expert_cache(shrink_to_fit())); }
+MemoryPlan Planner::plan() const { return with_expert_cache(shrink_to_fit()); }
 
 MemoryPlan Planner::shrink_to_fit() const {
   const int longest = this->longest();
@@ -231,7 +231,7 @@ MemoryPlan Planner::shrink_to_fit() const {
 /// prefix cache fills it in time, so on the host it leaves half of the room to other programs.
 MemoryPlan Planner::with_more_pages(const MemoryPlan& plan) const {
   if (options_.cache_tokens || options_.slots == 1) return plan;
-  size_t spare = (budget() - looking_ahead(plan).total()) / (backend_.is_host() ? 2 : 1);
+  size_t spare = (budget() - plan.total()) / (backend_.is_host() ? 2 : 1);
   if (offloads()) spare = std::min(spare, std::max(room() / kPagesShare, plan.cache) - plan.cache);
   const size_t pages = plan.capacity.pages;
   const size_t page_bytes = std::max<size_t>(ceil_div(plan.cache, pages), 1);
@@ -241,15 +241,6 @@ MemoryPlan Planner::with_more_pages(const MemoryPlan& plan) const {
   const MemoryPlan larger = Planner(model_, backend_, grown, plan.capacity.drafts, home_)
                                 .measure(plan.capacity.context, plan.capacity.chunk);
   return fits(larger) ? larger : plan;
-}
-
-/// That takes a spare state, and gains too little to shorten the context or to offload experts for.
-MemoryPlan Planner::looking_ahead(const MemoryPlan& plan) const {
-  if (!backend_.relays_tokens() || plan.capacity.drafts > 0 || offloads()) return plan;
-  MemoryPlan larger = plan;
-  larger.capacity.looks_ahead = true;
-  measure_memory(larger, model_, backend_);
-  return fits(larger) && larger.total() <= larger.available ? larger : plan;
 }
 
 bool Planner::can_offload_embedding(size_t bytes) const {

@@ -57,7 +57,6 @@ class Planner {
 
   MemoryPlan shrink_to_fit() const;
   MemoryPlan with_more_pages(const MemoryPlan& plan) const;
-  MemoryPlan looking_ahead(const MemoryPlan& plan) const;
   bool can_offload_embedding(size_t bytes) const;
   MemoryPlan with_expert_cache(MemoryPlan plan) const;
 

@@ -37,9 +37,7 @@ StepInputs::StepInputs(const StepShape& shape, Arena block)
       runs(block.take<Run>(shape.runs)),
       output_rows(block.take<int32_t>(shape.outputs)),
       samplers(block.take<Sampler>(shape.outputs)),
-      source_slots(block.take<int32_t>(shape.runs)),
-      target_slots(block.take<int32_t>(shape.runs)),
-      snapshot_slots(block.take<int32_t>(shape.phase == Phase::kDecode ? shape.rows : 0)),
+      state_positions(block.take<StatePositions>(shape.runs)),
       bytes(block.used()) {}
 
 RowTable row_table(const StepShape& shape, const StepInputs& inputs, const int32_t* page_table,
@@ -60,7 +58,7 @@ StepShape Capacity::largest_step(Phase phase) const {
 }
 
 std::vector<StepShape> Capacity::largest_steps() const {
-  std::vector<StepShape> steps;
+  std::vector<StepShape> steps = {kReplayStep};
   for (const Phase phase : {Phase::kDecode, Phase::kPrefill}) {
     const StepShape trunk = largest_step(phase);
     steps.push_back(trunk);
@@ -96,17 +94,13 @@ StepProgram StepMemory::record(const StepShape& shape, Arena scratch) const {
   const StepInputs inputs(shape, Arena(inputs_));
   const RowTable table = row_table(shape, inputs, page_table_, capacity_.context);
 
-  DeltaSlots delta_slots;
-  if (capacity_.drafts > 0 || capacity_.looks_ahead) delta_slots.sources = inputs.source_slots;
-  if (capacity_.looks_ahead && shape.phase == Phase::kDecode) {
-    delta_slots.targets = inputs.target_slots;
-  }
-  if (capacity_.drafts > 0 && shape.phase == Phase::kDecode && shape.rows > shape.runs) {
-    delta_slots.snapshots = inputs.snapshot_slots;
+  if (shape.pass == Pass::kReplay) {
+    replay_journals(step.program, model_.config, state_, inputs.runs, inputs.state_positions);
+    return step;
   }
 
   // Steps of as many rows have their residual in the same place, where a later pass finds it.
-  Forward forward(step.program, model_, table, delta_slots);
+  Forward forward(step.program, model_, table, inputs.state_positions);
   Tensor kept;
   if (shape.pass == Pass::kTrunk) {
     forward.trunk(state_);

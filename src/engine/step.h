@@ -18,6 +18,7 @@ enum class Pass : uint8_t {
   kLogits,  ///< of some of the trunk's rows, with no sampling
   kFollow,  ///< the draft head over the trunk's rows; without outputs, only into its caches
   kDraft,   ///< the draft head over its own outputs
+  kReplay,  ///< no rows: brings the delta rule's state up to date for one run's slot
 };
 
 /// All that a compiled step depends on.
@@ -34,6 +35,8 @@ struct StepShape {
   bool operator==(const StepShape&) const = default;
 };
 
+inline constexpr StepShape kReplayStep{.phase = Phase::kPrefill, .runs = 1, .pass = Pass::kReplay};
+
 /// A step's inputs lie side by side, so that one copy brings them from the host to the device.
 struct StepInputs {
   StepInputs(const StepShape& shape, Arena block);
@@ -42,9 +45,7 @@ struct StepInputs {
   Run* runs;
   int32_t* output_rows;
   Sampler* samplers;
-  int32_t* source_slots;  ///< see GatedDelta
-  int32_t* target_slots;
-  int32_t* snapshot_slots;
+  StatePositions* state_positions;
   size_t bytes;
 };
 
@@ -63,7 +64,6 @@ struct Capacity {
   int drafts = 0;              ///< the most that a sequence verifies in a step
   bool adapts_drafts = false;  ///< draft fewer, or none, when that is faster
   bool draft_head = false;
-  bool looks_ahead = false;  ///< see Feed::next; only without drafts
   KvOptions kv;
   int offloaded_layers = 0;   ///< see LoadOptions
   bool maps_experts = false;  ///< see LoadOptions
@@ -72,9 +72,7 @@ struct Capacity {
       false;  ///< some of them lie in scratch and workspace that only prefill uses
 
   bool has_expert_cache() const { return cached_experts > 0 || maps_experts; }
-  StateShape state_shape() const {
-    return {slots, pages, numerics.cache, drafts, draft_head, kv, looks_ahead};
-  }
+  StateShape state_shape() const { return {slots, pages, numerics.cache, drafts, draft_head, kv}; }
   StepShape largest_step(Phase phase) const;
   /// The largest step of every phase and pass.
   std::vector<StepShape> largest_steps() const;
@@ -96,10 +94,8 @@ class StepMemory {
   /// See page_ranges.
   ByteRanges page(int page) const { return page_ranges(state_, page); }
   /// The state that cannot be wound back. See slot_ranges.
-  ByteRanges recurrent_state(int slot, int delta_slot) const {
-    return slot_ranges(model_.config, state_, slot, delta_slot);
-  }
-  bool has_recurrent_state() const { return !recurrent_state(0, 0).empty(); }
+  ByteRanges recurrent_state(int slot) const { return slot_ranges(model_.config, state_, slot); }
+  bool has_recurrent_state() const { return !recurrent_state(0).empty(); }
 
   int32_t* page_table() const { return page_table_; }
   uint32_t* token_counts(int slot) const;

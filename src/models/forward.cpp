@@ -5,12 +5,12 @@
 namespace godwit {
 
 Forward::Forward(Program& program, const Model& model, const RowTable& table,
-                 DeltaSlots delta_slots)
+                 const StatePositions* positions)
     : program_(program),
       model_(model),
       config_(model.config),
       table_(table),
-      delta_slots_(delta_slots),
+      positions_(table.phase == Phase::kDecode ? positions : nullptr),
       arithmetic_{program.precision(), table.phase},
       head_input_(&model.head_input),
       residual_(f32(int64_t{config_.streams()} * config_.hidden_size)),
@@ -171,8 +171,7 @@ void Forward::block(const GatedDeltaWeights& weights, const LayerState& state) {
                     .out = qkv});
   program_.add(GatedDelta{.precision = arithmetic_.precision,
                           .table = table_,
-                          .heads = {config.key_heads, config.value_heads, config.key_dim,
-                                    config.value_dim, config.tiled_heads},
+                          .heads = delta_heads(config),
                           .qkv = qkv,
                           .a = a,
                           .b = b,
@@ -180,9 +179,7 @@ void Forward::block(const GatedDeltaWeights& weights, const LayerState& state) {
                           .a_bias = weights.a_bias,
                           .state = state.delta,
                           .out = recalled,
-                          .snapshot_slots = delta_slots_.snapshots,
-                          .source_slots = delta_slots_.sources,
-                          .target_slots = delta_slots_.targets});
+                          .journal = {state.journal, positions_}});
   program_.add(GatedNorm{.x = recalled,
                          .gate = gate,
                          .gain = weights.gain,
@@ -306,6 +303,15 @@ Tensor Forward::activation(int64_t cols) {
 
 Tensor Forward::f32(int64_t cols) {
   return program_.tensor(DType::kF32, table_.row_count, static_cast<int>(cols));
+}
+
+void replay_journals(Program& program, const ModelConfig& config, std::span<const LayerState> state,
+                     const Run* run, const StatePositions* positions) {
+  for (const LayerState& layer : state) {
+    if (!layer.delta) continue;
+    program.add(ReplayDelta{
+        run, delta_heads(config.gated_delta.value()), layer.delta, {layer.journal, positions}});
+  }
 }
 
 }  // namespace godwit

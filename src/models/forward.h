@@ -7,18 +7,14 @@
 
 namespace godwit {
 
-/// See GatedDelta.
-struct DeltaSlots {
-  const int32_t* snapshots = nullptr;
-  const int32_t* sources = nullptr;
-  const int32_t* targets = nullptr;
-};
-
 /// The forward pass of every supported architecture, recorded into a program. A step is embed(),
 /// each layer(), then logits() for the rows that need them.
 class Forward {
  public:
-  Forward(Program& program, const Model& model, const RowTable& table, DeltaSlots delta_slots = {});
+  /// A decode step goes through the delta rule's journals, with these `positions`. A prefill needs
+  /// its sequences' state to be up to date.
+  Forward(Program& program, const Model& model, const RowTable& table,
+          const StatePositions* positions);
 
   void embed();
   void layer(const LayerWeights& weights, const LayerState& state);
@@ -61,7 +57,7 @@ class Forward {
   const Model& model_;
   const ModelConfig& config_;
   RowTable table_;
-  DeltaSlots delta_slots_;
+  const StatePositions* positions_;
   Arithmetic arithmetic_;
   const InputWeights* head_input_;
 
@@ -72,5 +68,9 @@ class Forward {
   Tensor expert_ids_, expert_weights_;
   Selection selection_;
 };
+
+/// Records a ReplayDelta for each layer that has a journal.
+void replay_journals(Program& program, const ModelConfig& config, std::span<const LayerState> state,
+                     const Run* run, const StatePositions* positions);
 
 }  // namespace godwit

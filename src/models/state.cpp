@@ -13,6 +13,17 @@ size_t delta_elements(const GatedDeltaConfig& delta) {
   return size_t{1} * delta.value_heads * delta.key_dim * delta.value_dim;
 }
 
+int journal_width(const GatedDeltaConfig& delta) {
+  return delta.value_heads * DeltaJournal::head_width(delta_heads(delta));
+}
+
+/// On average, a token reads the state and half of the journal, writes an entry, and has its share
+/// of storing the state.
+size_t delta_bytes_per_token(const GatedDeltaConfig& delta, size_t lag) {
+  const size_t state = delta_elements(delta);
+  return sizeof(float) * (state + state / lag + journal_width(delta) * (lag + 3) / 2);
+}
+
 /// Adds item `index` of a pool whose items have `bytes` each, if there is such a pool.
 void add_range(ByteRanges& ranges, void* pool, int index, size_t bytes) {
   if (pool) ranges.emplace_back(static_cast<std::byte*>(pool) + index * bytes, bytes);
@@ -50,6 +61,11 @@ void place_codec(LayerState& state, const AttentionConfig& attention, const Stat
 
 }  // namespace
 
+DeltaHeads delta_heads(const GatedDeltaConfig& config) {
+  return {config.key_heads, config.value_heads, config.key_dim, config.value_dim,
+          config.tiled_heads};
+}
+
 bool has_attention(const ModelConfig& config, int layer) {
   return layer >= std::ssize(config.layers) || config.layers[layer] == TokenMixer::kAttention;
 }
@@ -61,11 +77,11 @@ LayerState place_layer_state(const ModelConfig& config, int layer, const StateSh
     made.data = memory.take(shape.pages * page_bytes(made));
     return made;
   };
-  // The spare row lets a decode kernel store the newest input while the oldest is being read.
-  const auto history = [&](int reach, int width) {
-    const int length = reach + 1 + shape.drafts;
+  const auto ring = [&](int length, int width) {
     return History{memory.take<float>(size_t{1} * shape.slots * length * width), length, width};
   };
+  // The spare row lets a decode kernel store the newest input while the oldest is being read.
+  const auto history = [&](int reach, int width) { return ring(reach + 1 + shape.drafts, width); };
 
   LayerState state;
   if (config.ple && config.ple->layer == layer) {
@@ -75,7 +91,8 @@ LayerState place_layer_state(const ModelConfig& config, int layer, const StateSh
   if (!has_attention(config, layer)) {
     const GatedDeltaConfig& delta = config.gated_delta.value();
     state.conv = history(delta.conv_taps - 1, delta.qkv_width());
-    state.delta = memory.take<float>(delta_elements(delta) * shape.delta_slots());
+    state.delta = memory.take<float>(delta_elements(delta) * shape.slots);
+    state.journal = ring(shape.longest_lag() + shape.longest_run(), journal_width(delta));
     return state;
   }
   const AttentionConfig& attention = config.attention;
@@ -115,8 +132,7 @@ ByteRanges page_ranges(std::span<const LayerState> layers, int page) {
   return ranges;
 }
 
-ByteRanges slot_ranges(const ModelConfig& config, std::span<const LayerState> layers, int slot,
-                       int delta_slot) {
+ByteRanges slot_ranges(const ModelConfig& config, std::span<const LayerState> layers, int slot) {
   const size_t delta = delta_elements(config.gated_delta.value_or(GatedDeltaConfig{}));
   ByteRanges ranges;
   for (const LayerState& layer : layers) {
@@ -126,7 +142,7 @@ ByteRanges slot_ranges(const ModelConfig& config, std::span<const LayerState> la
     for (const ExactEntries& side : {layer.exact.keys, layer.exact.values}) {
       add_range(ranges, side.kept, slot, kept_bytes(layer.exact.window, side.fresh));
     }
-    add_range(ranges, layer.delta, delta_slot, sizeof(float) * delta);
+    add_range(ranges, layer.delta, slot, sizeof(float) * delta);
   }
   return ranges;
 }
@@ -157,7 +173,7 @@ size_t state_bytes_per_token(const ModelConfig& config, const StateShape& shape,
   for (const TokenMixer mixer : config.layers) {
     bytes += mixer == TokenMixer::kAttention
                  ? visible * config.attention.kv_heads * head_bytes + index_elements * element
-                 : 2 * delta_elements(config.gated_delta.value()) * sizeof(float);
+                 : delta_bytes_per_token(config.gated_delta.value(), shape.longest_lag());
   }
   return bytes;
 }

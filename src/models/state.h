@@ -1,6 +1,7 @@
 // What sequences keep between steps.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <span>
 #include <string>
@@ -24,6 +25,7 @@ struct LayerState {
   float* codec_tables = nullptr;  ///< must be filled, by make_codec_tables
   History conv;
   float* delta = nullptr;
+  History journal;  ///< see DeltaJournal
   History ple_conv;
 };
 
@@ -34,13 +36,15 @@ struct StateShape {
   int drafts = 0;  ///< how many tokens a sequence can take back
   bool draft_head = false;
   KvOptions kv;
-  bool has_spare = false;  ///< one more delta rule's state, for any sequence
 
-  /// Where the delta rule's pool keeps a snapshot, of which each sequence has `drafts`.
-  int snapshot_slot(int slot, int index) const { return slots + slot * drafts + index; }
-  int spare_slot() const { return slots * (1 + drafts); }
-  int delta_slots() const { return spare_slot() + (has_spare ? 1 : 0); }
+  /// The most rows of a run that go to the delta rule's journal.
+  int longest_run() const { return 1 + drafts; }
+  /// The most tokens that are in the journal alone. Past 8, applying them in every step costs more
+  /// than storing the state less often saves.
+  int longest_lag() const { return std::max(8, longest_run()); }
 };
+
+DeltaHeads delta_heads(const GatedDeltaConfig& config);
 
 /// The draft head is the layer after the last.
 bool has_attention(const ModelConfig& config, int layer);
@@ -58,10 +62,9 @@ size_t total_bytes(const ByteRanges& ranges);
 
 /// All that a page holds, in every plane of every layer.
 ByteRanges page_ranges(std::span<const LayerState> layers, int page);
-/// All that a slot keeps outside the pages, which is nothing in some models. The delta rule's part
-/// is in `delta_slot` of its pool. With its pages, this is enough to continue a sequence.
-ByteRanges slot_ranges(const ModelConfig& config, std::span<const LayerState> layers, int slot,
-                       int delta_slot);
+/// All that a slot keeps outside the pages, which is nothing in some models. With its pages,
+/// and once its journals have been replayed, this is enough to continue a sequence.
+ByteRanges slot_ranges(const ModelConfig& config, std::span<const LayerState> layers, int slot);
 /// Names and versions what those ranges hold. For one model, bytes saved under a name may be
 /// restored wherever the name is the same.
 std::string state_format(const StateShape& shape);

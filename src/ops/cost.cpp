@@ -71,8 +71,13 @@ struct Costs {
 
   Cost operator()(const GatedDelta& op) const {
     const double state = 1.0 * op.heads.value_heads * op.heads.key_dim * op.heads.value_dim;
-    return moving(op.qkv, op.out) +
-           Cost{2 * state * sizeof(float) * op.table.run_count, 6 * state * op.table.row_count};
+    const int passes = op.journal ? 1 : 2;  // with a journal, few steps store the state
+    return moving(op.qkv, op.out) + Cost{passes * state * sizeof(float) * op.table.run_count,
+                                         6 * state * op.table.row_count};
+  }
+
+  Cost operator()(const ReplayDelta& op) const {
+    return {2.0 * sizeof(float) * static_cast<double>(op.heads.state_offset(1, 0))};
   }
 
   Cost operator()(const NgramGate& op) const {

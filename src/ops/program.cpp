@@ -84,7 +84,13 @@ class ShapeCheck {
     typed("a", op.a, DType::kF32, rows, heads.value_heads);
     typed("b", op.b, DType::kF32, rows, heads.value_heads);
     tensor("out", op.out, rows, int64_t{heads.value_heads} * heads.value_dim);
+    if (!op.journal) return;
+    holds(op.table.phase == Phase::kDecode && !op.snapshot_slots && !op.source_slots,
+          "a journal needs the decode phase, and no other slots");
+    journal(op.journal, heads);
   }
+
+  void operator()(const ReplayDelta& op) const { journal(op.journal, op.heads); }
 
   void operator()(const GatedNorm& op) const {
     holds(op.x.cols % op.head_dim == 0, "x must hold whole heads");
@@ -182,6 +188,11 @@ class ShapeCheck {
             type == DType::kI32 ? "i32" : "f32");
   }
 
+  void journal(const DeltaJournal& found, const DeltaHeads& heads) const {
+    holds(found && found.entries.width == heads.value_heads * DeltaJournal::head_width(heads),
+          "the journal must have an entry's width");
+  }
+
   void matrix(const char* name, const MatrixShape& found, int64_t rows, int64_t cols) const {
     shaped(name, found, rows, cols);
     require(cols % 8 == 0, "{}: {} has {} columns, not a multiple of 8", op_, name, cols);
@@ -235,11 +246,12 @@ class ShapeCheck {
 
 const char* op_name(const Op& op) {
   static constexpr std::array kNames = {
-      "embed",         "linear",        "feed_forward", "route",       "experts",
-      "norm",          "accumulate",    "mix_streams",  "gather_rows", "conv",
-      "gated_delta",   "gated_norm",    "ngram_embed",  "ngram_gate",  "prepare_attention",
-      "prepare_index", "select_blocks", "enter_codec",  "attention",   "leave_codec",
-      "sample"};
+      "embed",         "linear",        "feed_forward", "route",
+      "experts",       "norm",          "accumulate",   "mix_streams",
+      "gather_rows",   "conv",          "gated_delta",  "replay_delta",
+      "gated_norm",    "ngram_embed",   "ngram_gate",   "prepare_attention",
+      "prepare_index", "select_blocks", "enter_codec",  "attention",
+      "leave_codec",   "sample"};
   static_assert(kNames.size() == std::variant_size_v<Op>);
   return kNames.at(op.index());
 }

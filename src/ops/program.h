@@ -13,10 +13,10 @@
 
 namespace godwit {
 
-using Op =
-    std::variant<Embed, Linear, FeedForward, Route, Experts, Norm, Accumulate, MixStreams,
-                 GatherRows, Conv, GatedDelta, GatedNorm, NgramEmbed, NgramGate, PrepareAttention,
-                 PrepareIndex, SelectBlocks, EnterCodec, Attention, LeaveCodec, Sample>;
+using Op = std::variant<Embed, Linear, FeedForward, Route, Experts, Norm, Accumulate, MixStreams,
+                        GatherRows, Conv, GatedDelta, ReplayDelta, GatedNorm, NgramEmbed, NgramGate,
+                        PrepareAttention, PrepareIndex, SelectBlocks, EnterCodec, Attention,
+                        LeaveCodec, Sample>;
 
 const char* op_name(const Op& op);
 

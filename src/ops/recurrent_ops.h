@@ -41,6 +41,40 @@ struct DeltaHeads {
   }
 };
 
+/// Where a run's state S stands in its pool: before position `from` when an op starts, and before
+/// `to` when it ends. Before position 0 it is zero, whatever the pool holds.
+struct StatePositions {
+  int32_t from, to;
+};
+
+/// What each sequence's latest tokens did to the delta rule's state: S = decay S + k u^T. An entry
+/// is a sixtieth of a state, and applying it gives the bits that its token did. So the pool can lag
+/// behind a sequence, and a token that has not reached it is taken back by forgetting it.
+struct DeltaJournal {
+  /// k and u are padded to multiples of this, so that kernels need not mind a head's edges.
+  static constexpr int kGrain = 128;
+
+  /// An entry holds k, u and the decay of each value head. Only its writer reads the padding.
+  History entries;
+  const StatePositions* positions = nullptr;  ///< [runs]
+
+  GODWIT_HOST_DEVICE explicit operator bool() const { return positions != nullptr; }
+
+  GODWIT_HOST_DEVICE static int padded(int dim) { return (dim + kGrain - 1) & -kGrain; }
+  GODWIT_HOST_DEVICE static int update_column(const DeltaHeads& heads) {
+    return padded(heads.key_dim);
+  }
+  GODWIT_HOST_DEVICE static int decay_column(const DeltaHeads& heads) {
+    return update_column(heads) + padded(heads.value_dim);
+  }
+  GODWIT_HOST_DEVICE static int head_width(const DeltaHeads& heads) {
+    return decay_column(heads) + 4;
+  }
+  GODWIT_HOST_DEVICE float* at(const DeltaHeads& heads, int slot, int position, int head) const {
+    return entries.at(slot, position) + head * head_width(heads);
+  }
+};
+
 /// Gated delta rule. For each value head, taking a run's tokens in order:
 ///   k = k / sqrt(k.k + 1e-6);   q = q / sqrt(q.q + 1e-6) / sqrt(key_dim)
 ///   S = exp(decay_rate softplus(a + a_bias)) S;   S += k sigmoid(b) (v - S^T k)^T;   out = S^T q
@@ -60,12 +94,24 @@ struct GatedDelta {
   const int32_t* snapshot_slots = nullptr;
   /// [runs], optional: the slot that S starts from, if not the run's own.
   const int32_t* source_slots = nullptr;
-  /// [runs], optional and only when decoding: the slot that S ends in, if not the run's own.
-  const int32_t* target_slots = nullptr;
+  /// Optional, only when decoding, and never with those slots. S first takes the entries from
+  /// `from` up to the run. Then `to` is the run's end; or else it is `from` or the run's start, and
+  /// the run's rows become entries, for which the ring must have room beside the others.
+  DeltaJournal journal;
 
-  GODWIT_HOST_DEVICE int target_slot(int run) const {
-    return target_slots ? target_slots[run] : table.runs[run].slot;
+  GODWIT_HOST_DEVICE StatePositions positions(int index) const {
+    const Run& run = table.runs[index];
+    return journal ? journal.positions[index]
+                   : StatePositions{run.position, run.position + run.rows};
   }
+};
+
+/// Brings one sequence's S up to date from its journal: it takes the entries from `from` to `to`.
+struct ReplayDelta {
+  const Run* run = nullptr;  ///< only its slot counts
+  DeltaHeads heads;
+  float* state = nullptr;  ///< see GatedDelta
+  DeltaJournal journal;
 };
 
 /// Per head: out = rms(x) * gain * sigmoid(gate), or silu(gate).

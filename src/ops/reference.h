@@ -17,6 +17,7 @@ void run(const MixStreams& op);
 void run(const GatherRows& op);
 void run(const Conv& op);
 void run(const GatedDelta& op);
+void run(const ReplayDelta& op);
 void run(const GatedNorm& op);
 void run(const NgramEmbed& op);
 void run(const NgramGate& op);

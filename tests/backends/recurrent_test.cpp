@@ -110,6 +110,53 @@ Case with_snapshots(const Case& record) {
   };
 }
 
+/// A run, and where its state stands in the pool before and after it.
+struct Journaled {
+  Span span;
+  StatePositions positions;
+};
+
+/// Gives a case a journal of 9 entries. A prefill replays it first.
+Case with_journal(const Case& record, const std::vector<std::vector<Journaled>>& steps) {
+  return [=](Rig& rig) {
+    const RowTable& table = rig.table();
+    const Run first = downloaded(rig, table.runs, 1)[0];
+    const auto step = std::ranges::find(steps, first.position,
+                                        [](const auto& runs) { return runs[0].span.position; });
+    std::vector<StatePositions> positions;
+    for (const Journaled& run : *step) positions.push_back(run.positions);
+
+    std::vector<Op> ops = record(rig);
+    auto& op = std::get<GatedDelta>(ops[ops.size() / 2]);
+    const int width = op.heads.value_heads * DeltaJournal::head_width(op.heads);
+    const History entries = rig.history(9, width, 0);
+    if (table.phase == Phase::kDecode) {
+      op.journal = {entries, rig.step_array(positions)};
+      return ops;
+    }
+    for (size_t i = 0; i < positions.size(); ++i) positions[i].to = (*step)[i].span.position;
+    const StatePositions* replayed = rig.step_array(positions);
+    std::vector<Op> all;
+    for (int i = 0; i < table.run_count; ++i) {
+      all.emplace_back(ReplayDelta{table.runs + i, op.heads, op.state, {entries, replayed + i}});
+    }
+    all.insert(all.end(), ops.begin(), ops.end());
+    return all;
+  };
+}
+
+/// Decodes each sequence a token at a time, up to where `last` takes it on.
+Schedule stepwise_up_to(const Step& last) {
+  Schedule schedule;
+  for (const Span& span : last.spans) {
+    for (int at = 0; at < span.position; ++at) {
+      schedule.push_back({Phase::kDecode, {{span.sequence, at, 1}}});
+    }
+  }
+  schedule.push_back(last);
+  return schedule;
+}
+
 }  // namespace
 
 TEST_P(Ops, Conv) {
@@ -163,22 +210,47 @@ TEST_P(Ops, GatedDeltaTakesDraftsBack) {
                             {Phase::kDecode, {{0, 2, 4}, {1, 1, 2}}},
                             {Phase::kDecode, {{0, 5, 4}, {1, 2, 4}}},
                             last};
-  Schedule undrafted;
-  for (const Span& span : last.spans) {
-    for (int at = 0; at < span.position; ++at) {
-      undrafted.push_back({Phase::kDecode, {{span.sequence, at, 1}}});
-    }
-  }
-  undrafted.push_back(last);
-
   for (const auto& [name, record] : {std::pair("alone", delta_alone({1, 2, 128, 128})),
-                                     {"odd heads", delta_alone({1, 2, 24, 44})},
-                                     {"fused", delta_net({2, 4, 128, 128}, true, 80)}}) {
+                                     {"odd heads", delta_alone({1, 2, 24, 44})}}) {
     check(fmt::format("{}, phase {}", name, static_cast<int>(last.phase)), drafted,
           with_snapshots(record));
-    Observations plain = observe(undrafted, record);
+    EXPECT_EQ(exact_differences(observe(drafted, with_snapshots(record)),
+                                observe(stepwise_up_to(last), record)),
+              "")
+        << name;
+  }
+}
+
+TEST_P(Ops, GatedDeltaLagsBehindItsJournal) {
+  GODWIT_EMULATE_ONE_PRECISION();
+  // Sequence 0 takes drafts back and laps the ring. Sequence 1 has a run of more than four rows in
+  // the journal, and one that bypasses it. Sequence 2 does not store its state before the last
+  // step.
+  const std::vector<std::vector<Journaled>> steps = {
+      {{{0, 0, 4}, {0, 0}}, {{1, 0, 6}, {0, 0}}},
+      {{{0, 2, 4}, {0, 0}}, {{1, 5, 9}, {0, 14}}},
+      {{{0, 5, 4}, {0, 5}}, {{1, 14, 1}, {14, 14}}, {{2, 0, 2}, {0, 0}}},
+      {{{0, 6, 1}, {5, 5}}, {{1, 15, 1}, {14, 15}}},
+      {{{0, 7, 3}, {5, 5}}},
+      {{{0, 10, 1}, {5, 10}}},
+      {{{0, 11, 70}, {10, 81}}, {{1, 16, 2}, {15, 18}}, {{2, 2, 1}, {0, 3}}}};
+  Schedule lagging;
+  for (const auto& runs : steps) {
+    lagging.push_back({Phase::kDecode});
+    for (const Journaled& run : runs) lagging.back().spans.push_back(run.span);
+  }
+  const Phase phase = lagging.back().phase = GetParam().phase;
+
+  std::vector<std::pair<const char*, Case>> cases = {{"alone", delta_alone({1, 2, 128, 128})},
+                                                     {"odd heads", delta_alone({2, 4, 24, 44})}};
+  // No op may come before a fused one that touches its state, as the replay would.
+  if (phase == Phase::kDecode) cases.emplace_back("fused", delta_net({2, 4, 128, 128}, true, 80));
+  for (const auto& [name, record] : cases) {
+    check(fmt::format("{}, phase {}", name, static_cast<int>(phase)), lagging,
+          with_journal(record, steps));
+    Observations plain = observe(stepwise_up_to(lagging.back()), record);
     plain.erase("history");  // whose spare rows still hold the drafts
-    EXPECT_EQ(exact_differences(observe(drafted, with_snapshots(record)), plain), "") << name;
+    EXPECT_EQ(exact_differences(observe(lagging, with_journal(record, steps)), plain), "") << name;
   }
 }
 

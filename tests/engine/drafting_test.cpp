@@ -1,12 +1,11 @@
 #include <cmath>
-#include <cstdlib>
-#include <filesystem>
 #include <map>
 #include <nlohmann/json.hpp>
 
 #include "core/file.h"
 #include "engine/benchmark.h"
 #include "engine/fixture.h"
+#include "engine/trained_model.h"
 
 namespace godwit {
 namespace {
@@ -108,6 +107,28 @@ TEST_P(Drafting, APrefillAndASnapshotStartFromTheKeptState) {
   EXPECT_EQ(logits_after(3), logits_after(0));
 }
 
+TEST_P(Drafting, ARunTooLongForTheJournalSharesAStepWithDrafts) {
+  const Tokens tokens = deck_.take(20);
+  const std::span<const int32_t> all(tokens);
+  Engine engine = make_engine({.slots = 8, .drafts = 2});
+  Engine plain = make_engine({.slots = 2, .drafts = 0});
+  for (const int slot : {0, 1}) {
+    for (Engine* each : {&plain, &engine}) decode(*each, slot, 5);
+  }
+  const std::array<Feed, 2> feeds = {{{0, all.first(3), true, true}, {1, all}}};
+  engine.step(Phase::kDecode, feeds);
+  for (const int slot : {0, 1}) {
+    for (const int32_t token : all.first(engine.sequences().length(slot) - 1))
+      decode(plain, slot, token);
+    EXPECT_EQ(decode(engine, slot, 6), decode(plain, slot, 6));
+  }
+}
+
+TEST_P(Drafting, ADraftNeedsNoCopyOfTheDeltaRulesState) {
+  const size_t copy = sizeof(float) * 2 * 128 * 128;
+  EXPECT_LT(plan({.drafts = 7}).state - plan({.drafts = 0}).state, copy);
+}
+
 TEST_P(Drafting, StopsAtTheEndOfTheContextAndOfTheCache) {
   load(with_head(hybrid_config()));
   const Tokens prompt = deck_.take(55);
@@ -165,9 +186,7 @@ class TrainedDrafting : public Drafting {
 
   void SetUp() override {
     Drafting::SetUp();
-    const char* shared = std::getenv("GODWIT_SHARED");  // NOLINT(concurrency-mt-unsafe)
-    const auto folder =
-        std::filesystem::path(shared ? shared : GODWIT_SHARED) / "models/tiny-flash-next";
+    const auto folder = trained_model();
     if (IsSkipped()) return;
     if (!exists(folder)) GTEST_SKIP() << folder << " is absent";
     load(*open_checkpoint(folder));

@@ -109,7 +109,6 @@ TEST_P(KvCache, ASnapshotBringsBackTheWindow) {
 }
 
 TEST_P(KvCache, ARefusalNamesTheTypeThatWouldFit) {
-  backend_->relays = false;  // or a plan would hold a spare state, which it can do without
   const auto refusal = [&](KvType asked, KvType fitting, size_t short_by = 0) -> std::string {
     PlanOptions options{.context = 1 << 18, .chunk = 64, .drafts = 0, .kv = {fitting}};
     options.memory_limit = plan(options).total() - short_by;

@@ -46,7 +46,7 @@ TEST_P(Relay, AStepThatIsNotTakenLeavesNoTraceInAnyState) {
     for (const int slot : {0, 1}) {
       for (Engine* each : {&plain, &engine}) prefill(*each, {slot, prompt});
     }
-    // Guesses are wrong in every third step, and the sequences take turns at the one spare state.
+    // Guesses are wrong in every third step, and the sequences take turns.
     for (size_t i = 0; i + 1 < rest.size(); ++i) {
       const int slot = i / 8 % 3 == 2 ? 1 : 0;
       EXPECT_EQ(step(engine, slot, rest[i], rest[i + 1] ^ (i % 3 == 0 ? 1 : 0)),
@@ -64,8 +64,8 @@ TEST_P(Relay, TheNextTurnStartsFromWhereAStopTokenLeftIt) {
   Engine probe = engine_that(false, {.drafts = 0});
   const Tokens unstopped = reply_to(probe, request).tokens;
   const Tokens question = deck_.take(9);
-  // The state ends in the spare slot after every other number of steps.
-  for (const int stop : {20, 21}) {
+  // One of the dropped steps has stored the state, and the others have left it behind.
+  for (int stop = 14; stop < 22; ++stop) {
     request.stop_tokens = {unstopped[stop]};
     const auto second_turn = [&](bool relays) {
       Engine engine = engine_that(relays, {.drafts = 0});
@@ -92,29 +92,6 @@ TEST_P(Relay, ANewSamplerOrPenaltiesAreNotRunAheadOf) {
     return drawn;
   };
   EXPECT_EQ(draws(true), draws(false));
-}
-
-TEST_P(Relay, TheSpareStateDisplacesNothing) {
-  backend_->posing_as_gpu_with = size_t{8} << 30;
-  backend_->relays = false;
-  const MemoryPlan plain = plan({.drafts = 0});
-  backend_->relays = true;
-  const MemoryPlan roomy = plan({.drafts = 0});
-  EXPECT_TRUE(roomy.capacity.looks_ahead);
-  EXPECT_EQ(roomy.cache, plain.cache);
-  EXPECT_EQ(roomy.state, plain.state + sizeof(float) * 2 * 128 * 128);
-
-  const MemoryPlan tight = plan({.drafts = 0, .memory_limit = roomy.total() - 1});
-  EXPECT_FALSE(tight.capacity.looks_ahead);
-  EXPECT_EQ(tight.total(), plain.total());
-  EXPECT_EQ(tight.offloaded, 0);
-
-  // The pages beyond one context, which would otherwise take all the room, give way to it.
-  PlanOptions shared{.slots = 4, .context = 4096, .drafts = 0};
-  const MemoryPlan whole = plan(shared);
-  shared.memory_limit = whole.total() - whole.cache / 2;
-  EXPECT_LT(plan(shared).capacity.pages, whole.capacity.pages);
-  EXPECT_TRUE(plan(shared).capacity.looks_ahead);
 }
 
 TEST_P(Relay, TheDraftHeadFollowsItsOwnGuessesOnTheDevice) {

@@ -11,6 +11,7 @@ godwit_library(cuda
   cuda_backend.cpp
   delta_chunks.cu
   delta_plan.cu
+  delta_replay.cu
   delta_steps.cu
   executable.cpp
   experts.cu

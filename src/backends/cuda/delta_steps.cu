@@ -7,7 +7,8 @@
 // Sync:     S^T k and S^T q are taken together, before the update, so one barrier serves a token.
 //           Only the norm joins a head's quarters: they are the blocks of a cluster where there are
 //           clusters, and otherwise share a block.
-// Roofline: 6.3 MB of state traffic per sequence and layer, 2.1 us.
+// Journal:  the fused form applies its entries and stores the state before it waits for its input.
+// Roofline: 3.1 MB of state to read per sequence and layer, 1 us, and as much when it is stored.
 #include "backends/cuda/cluster.cuh"
 #include "backends/cuda/history.cuh"
 #include "backends/cuda/recurrent.cuh"
@@ -47,6 +48,15 @@ struct Place {
   }
 };
 
+// Every head that these kernels take is padded to the same entry of a journal.
+static_assert(DeltaJournal::kGrain == kDeltaDim);
+constexpr int kUpdateColumn = kDeltaDim;
+constexpr int kDecayColumn = 2 * kDeltaDim;
+
+__device__ float* entry_at(const GatedDelta& op, int slot, int position, int head) {
+  return op.journal.at({0, 0, kDeltaDim, kDeltaDim}, slot, position, head);
+}
+
 /// What a quarter keeps in shared memory for one token of a batch.
 struct Token {
   alignas(16) float inputs[kInputs][kDeltaDim];  ///< q and k normalised, and the quarter's v
@@ -81,6 +91,13 @@ struct Token {
   __device__ float update(int col) const {
     return strength * fmaf(-decay, total(kKey, col), inputs[kValue][col]);
   }
+
+  /// One warp writes the quarter's share of a journal's entry.
+  __device__ void note(float* entry, int col) const {
+    entry[col] = inputs[kKey][col];
+    entry[kUpdateColumn + col] = update(lane_id());
+    if (col == 0) entry[kDecayColumn] = decay;
+  }
 };
 
 /// A thread's piece of the state, with zeros past the head's edges.
@@ -109,14 +126,38 @@ struct Piece {
     Quad update;
 #pragma unroll
     for (int j = 0; j < 4; ++j) update[j] = token.update(threadIdx.x % kQuads * 4 + j);
-#pragma unroll
-    for (int i = 0; i < kBandRows; ++i) {
-      for (int j = 0; j < 4; ++j) rows[i][j] *= token.decay;
-      rows[i].add(token.inputs[kKey][place.first_row + i], update);
+    learn(token.decay, token.inputs[kKey], update);
+  }
+
+  /// Brings the state from `source` up to the run's start, and stores it if it is to stand there.
+  __device__ void fetch(int source, const Run& run, const StatePositions& positions) {
+    // Eight threads ask for each entry's k and u, so that all entries share one trip to memory.
+    const int thread = threadIdx.x % kThreads;
+    if (const int position = positions.from + thread / 8; position < run.position) {
+      const float* entry = entry_at(op, run.slot, position, place.head);
+      prefetch_line(entry + thread % 8 * 32);
+      prefetch_line(entry + kDecayColumn);
     }
+    if (positions.from > 0) load(source);
+#pragma unroll 1
+    for (int position = positions.from; position < run.position; ++position) {
+      const float* entry = entry_at(op, run.slot, position, place.head);
+      learn(entry[kDecayColumn], entry, load_quad(entry + kUpdateColumn + place.first_col));
+    }
+    if (positions.to == run.position && positions.to > positions.from) store(run.slot);
   }
 
  private:
+  __device__ void learn(float decay, const float* key, const Quad& update) {
+    const Quad keys[] = {load_quad(key + place.first_row), load_quad(key + place.first_row + 4)};
+    static_assert(kBandRows == 8);
+#pragma unroll
+    for (int i = 0; i < kBandRows; ++i) {
+      for (int j = 0; j < 4; ++j) rows[i][j] *= decay;
+      rows[i].add(keys[i / 4][i % 4], update);
+    }
+  }
+
   template <class Visit>
   __device__ void each(int slot, Visit visit) {
     const DeltaHeads heads = kForm == Form::kOddHeads
@@ -292,7 +333,8 @@ __global__ void __maxnreg__(kForm != Form::kPlain && kTokens > 1 ? 128 : 96)
   constexpr bool kFused = kForm == Form::kFused;
   let_next_kernel_start();
   const Run run = op.table.runs[blockIdx.y];
-  const int target = op.target_slot(blockIdx.y);
+  const StatePositions positions = op.positions(blockIdx.y);
+  const bool is_journaled = positions.to <= run.position;
   const Place place;
   const Channels channels(op.heads, place);
   const Gathering<kTokens> gathering{place};
@@ -300,15 +342,15 @@ __global__ void __maxnreg__(kForm != Form::kPlain && kTokens > 1 ? 128 : 96)
   Token* tokens = dynamic_shared<Token>() + threadIdx.x / kThreads * kTokens;
   if constexpr (kFused) gathering.prepare();
 
-  // The fused form runs only in programs, where no earlier op writes its state, history or slots.
+  // The fused form runs only in programs, where no earlier op touches its state, history or slots.
   // For the others an earlier kernel may, so until it ends the source slot is only a hint.
   Piece<kForm> state{op, place};
   Window window;
   float gain = 0;
   bool remembers = false;
   if constexpr (kFused) {
+    state.fetch(source_slot(op, run), run, positions);
     if (place.warp < kInputs) window.load(conv, run, channels.col);
-    if (run.position > 0) state.load(source_slot(op, run));
     gain = norm.gain[place.col];
     remembers = has_spare_rows(conv) && keeps_history(op.heads, place);
     prefetch_line(Element(norm.gate, run.first_row, place.head * kDeltaDim + place.col).halves);
@@ -327,7 +369,7 @@ __global__ void __maxnreg__(kForm != Form::kPlain && kTokens > 1 ? 128 : 96)
   Batch<kForm, kTokens> batch;
   const int source = kFused ? 0 : source_slot(op, run);
   batch.load(op, input, norm, place, channels, run.first_row, run.rows);
-  if (!kFused && run.position > 0) state.load(source);
+  if constexpr (!kFused) state.fetch(source, run, positions);
 
 #pragma unroll 1
   for (int index = 0;; ++index) {
@@ -362,13 +404,18 @@ __global__ void __maxnreg__(kForm != Form::kPlain && kTokens > 1 ? 128 : 96)
       if (t == place.token) {
         out = fmaf(overlap, token.update(lane_id()), token.decay * token.total(kQuery, lane_id()));
         if constexpr (kFused) gathering.give(index, out = rounded_to(op.out.type, out));
+        if (is_journaled) {
+          token.note(entry_at(op, run.slot, run.position + index * kTokens + t, place.head),
+                     place.col);
+        }
       }
+      if (is_journaled && (kTokens == 1 || index * kTokens + t + 1 == run.rows)) break;
       state.learn(token);
       if (token.snapshot_slot >= 0) state.store(token.snapshot_slot);
     }
     const int done = (index + 1) * kTokens;
     const bool is_last = kTokens == 1 || done >= run.rows;
-    if (is_last) state.store(target);
+    if (is_last && !is_journaled) state.store(run.slot);
     if (!is_last || (kFused && !gathering.clustered)) __syncthreads();
 
     if (has_token && place.col < op.heads.value_dim) {

@@ -22,6 +22,7 @@ void run(const Accumulate& op, Launcher& launcher);
 void run(const GatherRows& op, Launcher& launcher);
 void run(const Conv& op, Launcher& launcher);
 void run(const GatedDelta& op, Launcher& launcher);
+void run(const ReplayDelta& op, Launcher& launcher);
 void run(const GatedNorm& op, Launcher& launcher);
 void run(const NgramEmbed& op, Launcher& launcher);
 void run(const NgramGate& op, Launcher& launcher);
@@ -42,7 +43,7 @@ void prepare_heads(const PrepareAttention& attention, const PrepareIndex& index,
                    Launcher& launcher);
 
 /// Three ops, fused where that gains, with the bits that they give apart. The tensors between them
-/// may stay unwritten. No earlier op of the program may write the state, history or source slots.
+/// may stay unwritten. No earlier op of the program may touch the state, history, journal or slots.
 void run_delta_block(const Conv& conv, const GatedDelta& delta, const GatedNorm& norm,
                      Launcher& launcher);
 

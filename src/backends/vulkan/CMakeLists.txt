@@ -10,6 +10,7 @@ set(shaders
   combine_experts
   conv
   delta_net
+  delta_replay
   describe_batch
   embed
   experts_down

@@ -9,7 +9,7 @@ MemoryTiers::MemoryTiers(Engine& engine, size_t host_limit)
     : engine_(engine),
       sequences_(engine.sequences()),
       page_bytes_(total_bytes(engine.runner().memory().page(0))),
-      state_bytes_(total_bytes(engine.state(0))),
+      state_bytes_(total_bytes(engine.runner().memory().recurrent_state(0))),
       pool_(engine.runner().backend(), page_bytes_ > 0 ? page_bytes_ : state_bytes_),
       host_limit_(host_limit) {}
 

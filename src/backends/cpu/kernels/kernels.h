@@ -20,6 +20,7 @@ Kernel plan(const MixStreams& op, Planner& planner);
 Kernel plan(const GatherRows& op, Planner& planner);
 Kernel plan(const Conv& op, Planner& planner);
 Kernel plan(const GatedDelta& op, Planner& planner);
+Kernel plan(const ReplayDelta& op, Planner& planner);
 Kernel plan(const GatedNorm& op, Planner& planner);
 Kernel plan(const NgramEmbed& op, Planner& planner);
 Kernel plan(const NgramGate& op, Planner& planner);

@@ -24,9 +24,13 @@ DeltaRule rule_of(const GatedDelta& op) {
           .decay_rate = op.decay_rate,
           .a_bias = op.a_bias,
           .state = op.state,
-          .snapshot_slots = op.snapshot_slots,
-          .source_slots = op.source_slots};
+          .journal = op.journal.entries.data,
+          .positions = op.journal.positions};
 }
+
+static_assert(kJournalGrain == DeltaJournal::kGrain && kWidestKey <= kJournalGrain);
+
+int ring_rows(const DeltaJournal& journal) { return journal ? journal.entries.length : 0; }
 
 }  // namespace
 
@@ -47,17 +51,27 @@ template <>
 void queue_op(const GatedDelta& op, Launcher& launcher) {
   const DeltaHeads& heads = op.heads;
   need(heads.key_dim <= kWidestKey, "delta-net keys at most 128 wide");
-  need(!op.target_slots, "a delta rule that ends in its own slot");
   const int32_t whole = whole_quads(heads.key_dim, {op.qkv.data}) &
                         whole_quads(heads.value_dim, {op.state, op.out.data});
   const int lanes = team_lanes(launcher);
   launcher.dispatch(
       {"gated_delta",
        kDeltaTeams * lanes,
-       {whole, heads.key_dim, heads.value_dim, lanes, op.snapshot_slots ? 1 : 0}},
+       {whole, heads.key_dim, heads.value_dim, lanes, op.snapshot_slots ? 1 : 0,
+        ring_rows(op.journal), heads.key_heads, heads.value_heads, heads.tiled}},
       int64_t{op.table.run_count} * heads.value_heads * ceil_div(heads.value_dim, 2 * kDeltaTeams),
-      GatedDeltaArgs{mirror_f32(op.qkv), mirror_f32(op.out), rule_of(op), heads.key_heads,
-                     heads.value_heads, heads.tiled ? 1 : 0});
+      GatedDeltaArgs{mirror_f32(op.qkv), mirror_f32(op.out), rule_of(op), op.snapshot_slots,
+                     op.source_slots});
+}
+
+template <>
+void queue_op(const ReplayDelta& op, Launcher& launcher) {
+  const DeltaHeads& heads = op.heads;
+  need(heads.key_dim <= kWidestKey, "delta-net keys at most 128 wide");
+  launcher.dispatch({"delta_replay", kMaxThreads, {ring_rows(op.journal)}},
+                    ceil_div(heads.state_offset(1, 0), kMaxThreads),
+                    ReplayDeltaArgs{op.run, op.state, op.journal.entries.data, op.journal.positions,
+                                    heads.value_heads, heads.key_dim, heads.value_dim});
 }
 
 template <>
@@ -78,8 +92,8 @@ bool can_fuse(const Conv& conv, const GatedDelta& delta, const GatedNorm& norm) 
   const bool has_shape = conv.taps == kDeltaNetTaps && conv.dilation == 1 &&
                          delta.heads.key_dim == kDeltaNetDim &&
                          delta.heads.value_dim == kDeltaNetDim && norm.head_dim == kDeltaNetDim;
-  return delta.table.phase == Phase::kDecode && is_chained && has_shape && !delta.target_slots &&
-         norm.out.data != conv.x.data &&
+  return delta.table.phase == Phase::kDecode && is_chained && has_shape && !delta.snapshot_slots &&
+         !delta.source_slots && norm.out.data != conv.x.data &&
          whole_quads(kDeltaNetDim, {conv.x.data, conv.kernel, conv.history.data, delta.state,
                                     norm.gate.data, norm.gain, norm.out.data});
 }
@@ -91,7 +105,7 @@ void queue_fused(const Conv& conv, const GatedDelta& delta, const GatedNorm& nor
   launcher.dispatch({"delta_net",
                      kMaxThreads,
                      {heads.key_heads, heads.value_heads, heads.tiled, norm.sigmoid_gate,
-                      delta.snapshot_slots != nullptr, conv.history.length, has_room}},
+                      conv.history.length, has_room, ring_rows(delta.journal)}},
                     int64_t{delta.table.run_count} * heads.value_heads,
                     DeltaNetArgs{.x = mirror_f32(conv.x).data,
                                  .taps = conv.kernel,

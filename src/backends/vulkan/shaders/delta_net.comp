@@ -5,20 +5,20 @@
 //           four channels each of the head's query, key and value.
 // Sync:     S^T k and S^T q are taken before the update and before the vectors are normalised, so
 //           one exchange between the bands serves them all. A token has three barriers.
-// Roofline: 6.3 MB of state traffic for a sequence of 48 heads. Latency bounds a lone one.
+// Roofline: 3.1 MB of state for a sequence of 48 heads. Latency bounds a lone one.
 
 #include "lib/shader.glsl"
-
-#include "lib/delta.glsl"
 
 layout(constant_id = 1) const int kKeyHeads = 1;
 layout(constant_id = 2) const int kValueHeads = 1;
 layout(constant_id = 3) const bool kIsTiled = false;
 layout(constant_id = 4) const bool kHasSigmoidGate = false;
-layout(constant_id = 5) const bool kSnapshots = false;
-layout(constant_id = 6) const int kRingRows = 4;
+layout(constant_id = 5) const int kRingRows = 4;
 // Whether to store the inputs in the ring, which must then have room beside what others still read.
-layout(constant_id = 7) const bool kRemembers = true;
+layout(constant_id = 6) const bool kRemembers = true;
+layout(constant_id = 7) const int kJournalRows = 0;
+
+#include "lib/delta.glsl"
 
 ARGUMENTS(DeltaNetArgs);
 
@@ -49,9 +49,28 @@ FloatQuads state_at(int slot) {
   return FloatQuads(whole + 16 * (band * kBandRows * kQuads + quad));
 }
 
-void store_state(int slot) {
+void store_state() {
   [[unroll]] for (uint i = 0; i < kBandRows; ++i)
-    state_at(slot).at[i * kQuads] = state[i];
+    state_at(run.slot).at[i * kQuads] = state[i];
+}
+
+// In quads: k, then u, then the decay.
+FloatQuads journal_at(int position) {
+  return FloatQuads(
+      entry_at(args.rule.journal, run.slot, position, int(head), kValueHeads, kDeltaNetDim));
+}
+
+void learn(uint row, float decay, float key, vec4 update) {
+  precise const vec4 updated = fma(vec4(key), update, decay * state[row]);
+  state[row] = updated;
+}
+
+void replay(int position) {
+  FloatQuads entry = journal_at(position);
+  const vec4 update = entry.at[kQuads + quad];
+  const float decay = entry.at[2 * kQuads].x;
+  [[unroll]] for (uint i = 0; i < kBandRows; ++i)
+    learn(i, decay, entry.at[band * kBandRows / 4 + i / 4][i % 4], update);
 }
 
 FloatQuads in_ring(uint position) {
@@ -112,7 +131,7 @@ void share_products() {
 }
 
 // Returns this thread's columns of the delta rule's output.
-vec4 update_state(vec2 gates) {
+vec4 update_state(int token, vec2 gates, bool is_journaled) {
   precise vec4 expected = vec4(0), recalled = vec4(0);
   precise vec3 lengths = vec3(0);
   [[dont_unroll]] for (uint i = 0; i < kBands; ++i) {
@@ -124,9 +143,11 @@ vec4 update_state(vec2 gates) {
   const vec2 scales = inversesqrt(padded);
   precise const vec4 error =
       gates.y * scales.y * fma(vec4(-gates.x * scales.y), expected, vectors[kValue][quad]);
-  [[unroll]] for (uint i = 0; i < kBandRows; ++i) {
-    precise const vec4 updated = fma(vec4(in_band(kKey, i)), error, gates.x * state[i]);
-    state[i] = updated;
+  [[unroll]] for (uint i = 0; i < kBandRows; ++i)
+    learn(i, gates.x, in_band(kKey, i), error);
+  if (is_journaled && gl_LocalInvocationIndex <= 2 * kQuads) {
+    journal_at(run.position + token).at[gl_LocalInvocationIndex] =
+        band == 0 ? vectors[kKey][quad] : (band == 1 ? error : vec4(gates.x));
   }
   precise const vec4 result = scales.x * fma(vec4(lengths.z), error, gates.x * recalled);
   return result;
@@ -145,13 +166,16 @@ vec4 normed(vec4 result, vec4 gate, vec4 gain) {
 void main() {
   const uint run_index = uint(group_index()) / kValueHeads;
   run = Runs(args.rule.runs).at[run_index];
-  const int source = source_slot(args.rule, run, int(run_index));
+  const ivec2 positions = state_positions(args.rule.positions, run, int(run_index));
+  const bool is_journaled = kJournalRows > 0 && positions.y <= run.position;
   const float decay_rate = ConstFloats(args.rule.decay_rate).at[head];
   const float a_bias = ConstFloats(args.rule.a_bias).at[head];
   const vec4 gain = ConstFloatQuads(args.gain).at[quad];
   [[unroll]] for (uint i = 0; i < kBandRows; ++i)
-    state[i] = run.position > 0 ? state_at(source).at[i * kQuads] : vec4(0);
+    state[i] = positions.x > 0 ? state_at(run.slot).at[i * kQuads] : vec4(0);
   start_convolution();
+  for (int position = positions.x; position < run.position; ++position) replay(position);
+  if (is_journaled && positions.y > positions.x) store_state();
 
   int token = 0;
   do {
@@ -167,15 +191,11 @@ void main() {
     barrier();
     share_products();
     barrier();
-    const vec4 result = update_state(gates);
+    const vec4 result = update_state(token, gates, is_journaled);
     precise const vec4 squares = result * result;
     precise const float sum = (squares.x + squares.y) + (squares.z + squares.w);
     if (band == kBands - 1) output_squares[quad] = sum;
-    if (token + 1 == run.rows) store_state(run.slot);
-    if (kSnapshots) {
-      const int slot = ConstInts(args.rule.snapshot_slots).at[row];
-      if (slot >= 0) store_state(slot);
-    }
+    if (token + 1 == run.rows && !is_journaled) store_state();
     barrier();
     if (band == kBands - 1) FloatQuads(in_head(args.y, row)).at[0] = normed(result, gate, gain);
   } while (++token < run.rows);

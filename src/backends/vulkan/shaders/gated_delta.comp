@@ -10,7 +10,7 @@
 
 #include "lib/shader.glsl"
 
-#include "lib/delta.glsl"
+#include "lib/optional.glsl"
 #include "lib/quads.glsl"
 #include "lib/reduce.glsl"
 
@@ -18,6 +18,12 @@ layout(constant_id = 2) const int kKeyDim = 128;
 layout(constant_id = 3) const int kValueDim = 128;
 layout(constant_id = 4) const int kLanes = 8;  // of a team
 layout(constant_id = 5) const bool kSnapshots = false;
+layout(constant_id = 6) const int kJournalRows = 0;
+layout(constant_id = 7) const int kKeyHeads = 1;
+layout(constant_id = 8) const int kValueHeads = 1;
+layout(constant_id = 9) const bool kIsTiled = false;
+
+#include "lib/delta.glsl"
 
 const int kColumns = 2 * kDeltaTeams;
 const int kKeyQuads = (kKeyDim + 4 * kLanes - 1) / (4 * kLanes);  // of a lane
@@ -65,7 +71,7 @@ bool has_key(int i) { return kKeyDim % (4 * kLanes) == 0 || key_of(i) < kKeyDim;
 
 Address state_row(int slot, int i) {
   const Address rows =
-      advance(args.rule.state, int64_t(slot) * args.value_heads + head, 4 * kKeyDim * kValueDim);
+      advance(args.rule.state, int64_t(slot) * kValueHeads + head, 4 * kKeyDim * kValueDim);
   return advance(rows, key_of(i), 4 * kValueDim);
 }
 
@@ -76,11 +82,10 @@ void store_state(int slot) {
 }
 
 void fetch(int row) {
-  const int key_head =
-      args.tiled != 0 ? head % args.key_heads : head / (args.value_heads / args.key_heads);
+  const int key_head = kIsTiled ? head % kKeyHeads : head / (kValueHeads / kKeyHeads);
   const Address query = address_at(args.qkv, row, key_head * kKeyDim);
-  const Address key = advance(query, args.key_heads, 4 * kKeyDim);
-  const Address value = address_at(args.qkv, row, 2 * args.key_heads * kKeyDim + head * kValueDim);
+  const Address key = advance(query, kKeyHeads, 4 * kKeyDim);
+  const Address value = address_at(args.qkv, row, 2 * kKeyHeads * kKeyDim + head * kValueDim);
   [[unroll]] for (int i = 0; i < kKeyQuads; ++i) {
     next_query[i] = load_quad(query, kKeyDim, 4 * quad_of(i));
     next_key[i] = load_quad(key, kKeyDim, 4 * quad_of(i));
@@ -88,9 +93,9 @@ void fetch(int row) {
   [[unroll]] for (int i = 0; i < kValueQuads; ++i) {
     next_value[i] = load_quad(value, kValueDim, first_column + 4 * quad_of(i));
   }
-  const int gate = row * args.value_heads + head;
+  const int gate = row * kValueHeads + head;
   next_gates = vec2(Floats(args.rule.a).at[gate], Floats(args.rule.b).at[gate]);
-  if (kSnapshots) next_snapshot_slot = Ints(args.rule.snapshot_slots).at[row];
+  if (kSnapshots) next_snapshot_slot = Ints(args.snapshot_slots).at[row];
 }
 
 void stage(float decay_rate, float a_bias) {
@@ -116,7 +121,11 @@ void stage(float decay_rate, float a_bias) {
   if (kSnapshots) snapshot_slots[team] = next_snapshot_slot;
 }
 
-// These two spell out their rounding, since a compiler may unroll the loop over tokens, and a
+Address journal_at(Run run, int position) {
+  return entry_at(args.rule.journal, run.slot, position, head, kValueHeads, kValueDim);
+}
+
+// These three spell out their rounding, since a compiler may unroll the loop over tokens, and a
 // token's bits must not depend on its place in it.
 vec2 state_times(vec4 vector[kKeyQuads]) {
   precise vec2 even = vec2(0), odd = vec2(0);
@@ -128,9 +137,17 @@ vec2 state_times(vec4 vector[kKeyQuads]) {
   return sum;
 }
 
+void learn(float decay, vec4 key[kKeyQuads], vec2 update) {
+  [[unroll]] for (int i = 0; i < 4 * kKeyQuads; ++i) {
+    precise const vec2 updated = fma(vec2(key[i / 4][i % 4]), update, decay * state[i]);
+    state[i] = updated;
+  }
+}
+
 // Returns the output of the team's first column in even lanes, and of its second in odd ones. The
-// query meets the state before the update, so that its shuffles and the key's wait together.
-float take_token(int token) {
+// query meets the state before the update, so that its shuffles and the key's wait together. What
+// the token does to the state also goes to `entry`, unless that is absent.
+float take_token(int token, Address entry) {
   vec4 key[kKeyQuads], query[kKeyQuads];
   [[unroll]] for (int i = 0; i < kKeyQuads; ++i) {
     key[i] = keys[token][quad_of(i)];
@@ -144,35 +161,55 @@ float take_token(int token) {
   [[unroll]] for (int step = 2; step < kLanes; step *= 2)
     recalled += subgroupShuffleXor(recalled, step);
   precise const vec2 error = gate.y * fma(vec2(-gate.x), expected, values[token][team]);
-  [[unroll]] for (int i = 0; i < 4 * kKeyQuads; ++i) {
-    precise const vec2 updated = fma(vec2(key[i / 4][i % 4]), error, gate.x * state[i]);
-    state[i] = updated;
+  learn(gate.x, key, error);
+  if (kJournalRows > 0 && entry != kAbsent) {
+    if (lane == 0) FloatPairs(entry).at[(kJournalGrain + first_column) / 2 + team] = error;
+    if (first_column + team == 0) {
+      [[unroll]] for (int i = 0; i < kKeyQuads; ++i)
+        FloatQuads(entry).at[quad_of(i)] = key[i];
+      if (lane == 0) Floats(entry).at[decay_column(kValueDim)] = gate.x;
+    }
   }
   precise const float result = fma(gate.z, is_odd ? error.y : error.x, gate.x * recalled);
   return result;
 }
 
+void replay(Address entry) {
+  vec4 key[kKeyQuads];
+  [[unroll]] for (int i = 0; i < kKeyQuads; ++i)
+    key[i] = FloatQuads(entry).at[quad_of(i)];
+  learn(Floats(entry).at[decay_column(kValueDim)], key,
+        FloatPairs(entry).at[(kJournalGrain + first_column) / 2 + team]);
+}
+
 void main() {
   const int across = ceil_div(kValueDim, kColumns);
-  const int run_index = group_index() / across / args.value_heads;
+  const int run_index = group_index() / across / kValueHeads;
   team = thread_by_subgroup() / kLanes;
   lane = thread_by_subgroup() % kLanes;
-  head = group_index() / across % args.value_heads;
+  head = group_index() / across % kValueHeads;
   first_column = group_index() % across * kColumns;
 
   const Run run = Runs(args.rule.runs).at[run_index];
-  const int source = source_slot(args.rule, run, run_index);
+  const int source =
+      args.source_slots == kAbsent ? run.slot : Ints(guarded(args.source_slots)).at[run_index];
+  const ivec2 positions = state_positions(args.rule.positions, run, run_index);
+  const bool is_journaled = kJournalRows > 0 && positions.y <= run.position;
   const int end = run.first_row + run.rows;
   const float decay_rate = Floats(args.rule.decay_rate).at[head];
   const float a_bias = Floats(args.rule.a_bias).at[head];
   [[unroll]] for (int i = 0; i < 4 * kKeyQuads; ++i)
     state[i] = vec2(0);
-  if (run.position > 0) {
+  if (positions.x > 0) {
     [[unroll]] for (int i = 0; i < 4 * kKeyQuads; ++i) {
       if (has_key(i)) state[i] = load_pair(state_row(source, i));
     }
   }
   fetch(min(run.first_row + team, end - 1));
+  for (int position = positions.x; kJournalRows > 0 && position < run.position; ++position) {
+    replay(journal_at(run, position));
+  }
+  if (is_journaled && positions.y > positions.x) store_state(run.slot);
 
   const int col = first_column + 2 * team + lane;
   Address place = address_at(args.y, run.first_row, head * kValueDim + col);
@@ -182,11 +219,12 @@ void main() {
     barrier();
     if (first + kDeltaTeams + team < end) fetch(first + kDeltaTeams + team);
     for (int token = 0; token < min(kDeltaTeams, end - first); ++token) {
-      const float result = take_token(token);
+      const int position = run.position + first - run.first_row + token;
+      const float result = take_token(token, is_journaled ? journal_at(run, position) : kAbsent);
       if (lane < 2 && col < kValueDim) Floats(place).at[0] = result;
       place = advance(place, args.y.cols, 4);
       if (kSnapshots && snapshot_slots[token] >= 0) store_state(snapshot_slots[token]);
     }
   }
-  store_state(run.slot);
+  if (!is_journaled) store_state(run.slot);
 }

@@ -23,6 +23,9 @@ struct ConvArgs {
 /// twice as many columns.
 const int kDeltaTeams = 16;
 
+/// As DeltaJournal::kGrain. No key is wider, so u starts there in a head's part of an entry.
+const int kJournalGrain = 128;
+
 /// What both of the delta rule's kernels take of a GatedDelta.
 struct DeltaRule {
   Address runs;
@@ -31,17 +34,26 @@ struct DeltaRule {
   Address decay_rate;
   Address a_bias;
   Address state;
-  Address snapshot_slots;
-  Address source_slots;
+  Address journal;
+  Address positions;
 };
 
 struct GatedDeltaArgs {
   Matrix qkv;
   Matrix y;
   DeltaRule rule;
-  int key_heads;
+  Address snapshot_slots;
+  Address source_slots;
+};
+
+struct ReplayDeltaArgs {
+  Address run;
+  Address state;
+  Address journal;
+  Address positions;
   int value_heads;
-  int tiled;
+  int key_dim;
+  int value_dim;
 };
 
 /// The tensors are taken as `heads` vectors of `head_dim`, whatever their rows.
