@@ -137,6 +137,7 @@ Case with_journal(const Case& record, const std::vector<std::vector<Journaled>>&
     for (size_t i = 0; i < positions.size(); ++i) positions[i].to = (*step)[i].span.position;
     const StatePositions* replayed = rig.step_array(positions);
     std::vector<Op> all;
+    all.reserve(positions.size() + ops.size());
     for (int i = 0; i < table.run_count; ++i) {
       all.emplace_back(ReplayDelta{table.runs + i, op.heads, op.state, {entries, replayed + i}});
     }
