@@ -3,9 +3,10 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/../.." || exit
 
-# "A|B" installs A unless one of them is present, as a package or as a command.
+# "A|B" installs A unless one of them is present, as a package or as a command. ccache is here from
+# the first build, since its arrival would change every command, and so compile everything again.
 build_packages=(
-  ca-certificates cmake g++ make 'ninja-build|ninja' pkg-config libboost-dev
+  ca-certificates ccache cmake g++ make 'ninja-build|ninja' pkg-config libboost-dev
   libcli11-dev 'libcurl4-openssl-dev|libcurl4-gnutls-dev' libfmt-dev libpcre2-dev libssl-dev
   libutf8proc-dev libxxhash-dev nlohmann-json3-dev
 )
