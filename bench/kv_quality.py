@@ -147,7 +147,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--godwit", type=Path, default=ROOT / "build" / "godwit")
+    parser.add_argument("--godwit", default=ROOT / "build" / "godwit")
     parser.add_argument("--threads", type=int, default=1)
     commands = parser.add_subparsers(required=True)
     parsers = {run: commands.add_parser(run.__name__) for run in (measure, recall, plot)}

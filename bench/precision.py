@@ -14,7 +14,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 
-def evaluate(godwit: Path, words: list[str]) -> tuple[float, NDArray[np.float64]]:
+def evaluate(godwit: str | Path, words: list[str]) -> tuple[float, NDArray[np.float64]]:
     """The perplexity, and each row's log-probabilities."""
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch) / "logits.safetensors"
@@ -27,7 +27,7 @@ def evaluate(godwit: Path, words: list[str]) -> tuple[float, NDArray[np.float64]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--godwit", type=Path, default=Path(__file__).parents[1] / "build/godwit")
+    parser.add_argument("--godwit", default=Path(__file__).parents[1] / "build/godwit")
     options, words = parser.parse_known_args()
     exact_perplexity, exact = evaluate(options.godwit, [*words, "--precision", "f32"])
     perplexity, fast = evaluate(options.godwit, [*words, "--precision", "fast"])

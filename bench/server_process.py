@@ -13,7 +13,7 @@ from typing import Any
 
 
 class ServerProcess:
-    def __init__(self, godwit: Path, *options: object) -> None:
+    def __init__(self, godwit: str | Path, *options: object) -> None:
         """Returns once the server listens."""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(

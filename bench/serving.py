@@ -183,7 +183,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("config", type=Path, help="a model's config.json")
-    parser.add_argument("--godwit", type=Path, default=Path(__file__).parents[1] / "build/godwit")
+    parser.add_argument("--godwit", default=Path(__file__).parents[1] / "build/godwit")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--history", type=int, default=100_000, help="tokens [100000]")
     parser.add_argument("--turn", type=int, default=200, help="tokens [200]")

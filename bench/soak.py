@@ -198,7 +198,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("model", help="a small chat model")
-    parser.add_argument("--godwit", type=Path, default=Path(__file__).parents[1] / "build/godwit")
+    parser.add_argument("--godwit", default=Path(__file__).parents[1] / "build/godwit")
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--conversations", type=int, default=16)
