@@ -10,3 +10,8 @@ godwit_library(server access.cpp http_server.cpp job.cpp metrics.cpp service.cpp
 target_link_libraries(godwit_server
   PUBLIC godwit_apis godwit_frontend godwit_grammar
   PRIVATE Boost::headers OpenSSL::Crypto godwit_page)
+
+# GCC warns at length that ThreadSanitizer cannot see Asio's fences. Our own code uses none.
+if(GODWIT_SANITIZE_THREADS AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  set_source_files_properties(http_server.cpp PROPERTIES COMPILE_OPTIONS -Wno-tsan)
+endif()
