@@ -13,6 +13,8 @@ namespace {
 constexpr int kWarmUpSteps = 4;
 /// For a cache of experts to learn a skew.
 constexpr int kLearningSteps = 1024;
+/// The first decode step would find the delta rule's journal empty, which few do.
+constexpr int kProfiledStep = 4;
 
 class Benchmark {
  public:
@@ -79,10 +81,11 @@ class Benchmark {
     };
     const auto profile = [&](double (Benchmark::*time)(int), int count, int sequences) {
       (this->*time)(count);
-      const Profile first_step = profile_latest_step(engine_, depth, options_.ceilings);
+      const Profile last_step = profile_latest_step(engine_, depth, options_.ceilings);
       restore(sequences);
-      return first_step;
+      return last_step;
     };
+    const int profiled_step = std::min(kProfiledStep, options_.decode_tokens);
     Rates rates{.depth = depth};
     const auto check = [&](double (Benchmark::*time)(int), int count, int sequences) {
       if (!options_.checkers) return;
@@ -106,14 +109,16 @@ class Benchmark {
         rates.link_bytes_per_token = static_cast<double>(traffic->link_bytes()) / options_.repeats /
                                      options_.decode_tokens / sequences_;
       }
-      if (options_.profile) rates.decode_profile = profile(&Benchmark::time_decode, 1, sequences_);
+      if (options_.profile) {
+        rates.decode_profile = profile(&Benchmark::time_decode, profiled_step, sequences_);
+      }
       check(&Benchmark::time_decode, 1, sequences_);
     }
     if (times_drafts()) {
       const auto time = &Benchmark::time_draft_cycles;
       rates.draft_cycle_ms =
           1e3 * sequences_ / median_rate(time, options_.decode_tokens, sequences_);
-      if (options_.profile) rates.verify_profile = profile(time, 1, sequences_);
+      if (options_.profile) rates.verify_profile = profile(time, profiled_step, sequences_);
     }
     return rates;
   }
