@@ -92,8 +92,8 @@ class Engine {
   void restore(int slot, const Snapshot& snapshot);
 
  private:
-  /// A plain step that was queued before it was asked for. Nothing on the host records it, and it
-  /// writes over nothing that its sequence needs, so to forget it is to take it back.
+  /// A plain step that was queued before it was asked for. Its token is not part of the
+  /// sequence, and it writes over nothing that the sequence needs, so to forget it takes it back.
   struct StepAhead {
     Lead lead;
     int length = 0;  ///< of the sequence before it
