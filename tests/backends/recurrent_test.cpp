@@ -211,14 +211,18 @@ TEST_P(Ops, GatedDeltaTakesDraftsBack) {
                             {Phase::kDecode, {{0, 2, 4}, {1, 1, 2}}},
                             {Phase::kDecode, {{0, 5, 4}, {1, 2, 4}}},
                             last};
-  for (const auto& [name, record] : {std::pair("alone", delta_alone({1, 2, 128, 128})),
-                                     {"odd heads", delta_alone({1, 2, 24, 44})}}) {
+  std::vector<std::pair<const char*, Case>> cases = {{"alone", delta_alone({1, 2, 128, 128})},
+                                                     {"odd heads", delta_alone({1, 2, 24, 44})}};
+  // Vulkan's fused kernel takes no snapshots, and rounds differently from the three apart.
+  if (!std::string_view(GetParam().target.name).starts_with("vulkan")) {
+    cases.emplace_back("fused", delta_net({2, 4, 128, 128}, true, 80));
+  }
+  for (const auto& [name, record] : cases) {
     check(fmt::format("{}, phase {}", name, static_cast<int>(last.phase)), drafted,
           with_snapshots(record));
-    EXPECT_EQ(exact_differences(observe(drafted, with_snapshots(record)),
-                                observe(stepwise_up_to(last), record)),
-              "")
-        << name;
+    Observations plain = observe(stepwise_up_to(last), record);
+    plain.erase("history");  // whose spare rows still hold the drafts
+    EXPECT_EQ(exact_differences(observe(drafted, with_snapshots(record)), plain), "") << name;
   }
 }
 
