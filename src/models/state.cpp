@@ -13,15 +13,12 @@ size_t delta_elements(const GatedDeltaConfig& delta) {
   return size_t{1} * delta.value_heads * delta.key_dim * delta.value_dim;
 }
 
-int journal_width(const GatedDeltaConfig& delta) {
-  return delta.value_heads * DeltaJournal::head_width(delta_heads(delta));
-}
-
 /// On average, a token reads the state and half of the journal, writes an entry, and has its share
 /// of storing the state.
 size_t delta_bytes_per_token(const GatedDeltaConfig& delta, size_t lag) {
   const size_t state = delta_elements(delta);
-  return sizeof(float) * (state + state / lag + journal_width(delta) * (lag + 3) / 2);
+  const size_t entry = DeltaJournal::entry_width(delta_heads(delta));
+  return sizeof(float) * (state + state / lag + entry * (lag + 3) / 2);
 }
 
 /// Adds item `index` of a pool whose items have `bytes` each, if there is such a pool.
@@ -92,7 +89,8 @@ LayerState place_layer_state(const ModelConfig& config, int layer, const StateSh
     const GatedDeltaConfig& delta = config.gated_delta.value();
     state.conv = history(delta.conv_taps - 1, delta.qkv_width());
     state.delta = memory.take<float>(delta_elements(delta) * shape.slots);
-    state.journal = ring(shape.longest_lag() + shape.longest_run(), journal_width(delta));
+    state.journal = ring(shape.longest_lag() + shape.longest_run(),
+                         DeltaJournal::entry_width(delta_heads(delta)));
     return state;
   }
   const AttentionConfig& attention = config.attention;

@@ -189,7 +189,7 @@ class ShapeCheck {
   }
 
   void journal(const DeltaJournal& found, const DeltaHeads& heads) const {
-    holds(found && found.entries.width == heads.value_heads * DeltaJournal::head_width(heads),
+    holds(found && found.entries.width == DeltaJournal::entry_width(heads),
           "the journal must have an entry's width");
   }
 

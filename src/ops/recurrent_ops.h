@@ -70,6 +70,7 @@ struct DeltaJournal {
   GODWIT_HOST_DEVICE static int head_width(const DeltaHeads& heads) {
     return decay_column(heads) + 4;
   }
+  static int entry_width(const DeltaHeads& heads) { return heads.value_heads * head_width(heads); }
   GODWIT_HOST_DEVICE float* at(const DeltaHeads& heads, int slot, int position, int head) const {
     return entries.at(slot, position) + head * head_width(heads);
   }

@@ -128,7 +128,7 @@ Case with_journal(const Case& record, const std::vector<std::vector<Journaled>>&
 
     std::vector<Op> ops = record(rig);
     auto& op = std::get<GatedDelta>(ops[ops.size() / 2]);
-    const int width = op.heads.value_heads * DeltaJournal::head_width(op.heads);
+    const int width = DeltaJournal::entry_width(op.heads);
     const History entries = rig.history(9, width, 0);
     if (table.phase == Phase::kDecode) {
       op.journal = {entries, rig.step_array(positions)};
