@@ -270,20 +270,16 @@ void Engine::describe(const StepShape& shape, std::span<const Feed> feeds) {
     for (const Feed& feed : feeds) head_->expect(feed.slot, feed.tokens.front());
     settle();
   }
-  for (const Feed& feed : feeds) {
-    if (shape.phase == Phase::kPrefill) replay_journal(feed.slot);
+  if (shape.phase == Phase::kPrefill) {
+    for (const Feed& feed : feeds) replay_journal(feed.slot);
   }
   const StepInputs inputs = runner_.inputs(shape);
   sequences_.append(feeds, inputs.rows, inputs.runs);
   sequences_.upload_changes(runner_.backend(), runner_.memory().page_table());
+  if (shape.phase == Phase::kDecode) advance_trails(feeds, inputs);
 
   for (int index = 0, output = 0; const Feed& feed : feeds) {
-    const Run& run = inputs.runs[index];
-    if (shape.phase == Phase::kDecode) {
-      inputs.state_positions[index] =
-          trails_[run.slot].advance(run, feed.drafted, capacity_.state_shape());
-    }
-    ++index;
+    const Run& run = inputs.runs[index++];
     for (int row = run.rows - feed.outputs(); row < run.rows && output < shape.outputs; ++row) {
       inputs.output_rows[output] = run.first_row + row;
       inputs.samplers[output++] = samplers_[feed.slot];
@@ -291,6 +287,13 @@ void Engine::describe(const StepShape& shape, std::span<const Feed> feeds) {
   }
   if (head_) head_->fall_behind(shape, inputs);
   latest_ = shape;
+}
+
+void Engine::advance_trails(std::span<const Feed> feeds, const StepInputs& inputs) {
+  for (size_t i = 0; i < feeds.size(); ++i) {
+    inputs.state_positions[i] =
+        trails_[feeds[i].slot].advance(inputs.runs[i], feeds[i].drafted, capacity_.state_shape());
+  }
 }
 
 void Engine::replay_journal(int slot) {

@@ -104,6 +104,7 @@ class Engine {
   std::span<const int32_t> look_ahead(const Feed& feed);
   StepShape checked_shape(Phase phase, std::span<const Feed> feeds) const;
   void describe(const StepShape& shape, std::span<const Feed> feeds);
+  void advance_trails(std::span<const Feed> feeds, const StepInputs& inputs);
   void replay_journal(int slot);
   void upload_masks(std::span<const Feed> feeds);
   void keep_right_drafts(const Feed& feed, std::span<const int32_t> drawn);
