@@ -178,6 +178,7 @@ TEST_P(Ops, SampleRanksTheLikeliestTokens) {
   EXPECT_EQ(found.drawn, found.likeliest[0].logprob);
   for (int rank = 0; rank < kMaxLikeliest; ++rank) {
     EXPECT_EQ(found.likeliest[rank].token, expected[rank]);
+    // About 20 units in the last place of a float near 10, which allows for rounding the total.
     EXPECT_NEAR(found.likeliest[rank].logprob, logits[expected[rank]] - std::log(total), 2e-5);
   }
 }

@@ -32,6 +32,7 @@ double distance(const std::vector<float>& found, const std::vector<float>& expec
   return std::sqrt(error / size);
 }
 
+// The limit is the least that the next test lets any compression lose.
 TEST_P(KvCache, WithinTheWindowNothingIsLost) {
   const Tokens prompt = deck_.take(127);
   for (const ModelConfig& config : {hybrid_config(), dense_config()}) {

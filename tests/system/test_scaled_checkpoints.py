@@ -6,7 +6,15 @@ import re
 import numpy as np
 import pytest
 import torch
-from checkpoints import assert_exact, godwit_logits, reference, row_errors, run_eval, save_shards
+from checkpoints import (
+    TYPICAL_ROW_ERROR,
+    assert_exact,
+    godwit_logits,
+    reference,
+    row_errors,
+    run_eval,
+    save_shards,
+)
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -109,7 +117,7 @@ def test_logits_equal_those_of_the_decoded_weights(
         )
 
     assert_exact(logits("--precision", "f32"), expected)
-    assert np.median(row_errors(logits("--chunk", 1), expected)) < 0.05
+    assert np.median(row_errors(logits("--chunk", 1), expected)) < TYPICAL_ROW_ERROR
 
 
 def without(suffix):
