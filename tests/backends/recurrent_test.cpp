@@ -249,7 +249,12 @@ TEST_P(Ops, GatedDeltaLagsBehindItsJournal) {
   std::vector<std::pair<const char*, Case>> cases = {{"alone", delta_alone({1, 2, 128, 128})},
                                                      {"odd heads", delta_alone({2, 4, 24, 44})}};
   // No op may come before a fused one that touches its state, as the replay would.
-  if (phase == Phase::kDecode) cases.emplace_back("fused", delta_net({2, 4, 128, 128}, true, 80));
+  if (phase == Phase::kDecode) {
+    cases.emplace_back("fused", delta_net({2, 4, 128, 128}, true, 80));
+    cases.emplace_back("real", delta_net(kRealHeads, true, 80));
+  } else {
+    cases.emplace_back("real", delta_alone(kRealHeads));
+  }
   for (const auto& [name, record] : cases) {
     check(fmt::format("{}, phase {}", name, static_cast<int>(phase)), lagging,
           with_journal(record, steps));
