@@ -20,10 +20,6 @@ import safetensors.numpy
 
 END_OF_TEXT = 500
 
-# The fast path's limit for the median row. It is chosen, not derived: rounding activations to 8
-# bits costs each product about 0.5%, and this leaves room for a model's chain of them.
-TYPICAL_ROW_ERROR = 0.05
-
 # Head sizes are the real models', since kernels are chosen by them.
 LLAMA = {
     "model_type": "llama",
@@ -382,9 +378,14 @@ def assert_close(actual, expected):
     """For the fast path. Rounding flips a few choices of expert or block, which moves those rows
     far, so the typical row is held tightly and the others only loosely."""
     assert np.isfinite(actual).all()
-    errors = row_errors(actual, expected)
-    assert np.median(errors) < TYPICAL_ROW_ERROR
-    assert np.mean(errors) < 0.1
+    assert_typical_row_close(actual, expected)
+    assert np.mean(row_errors(actual, expected)) < 0.1
+
+
+def assert_typical_row_close(actual, expected):
+    """The limit is chosen, not derived: rounding activations to 8 bits costs each product about
+    0.5%, and this leaves room for a model's chain of them."""
+    assert np.median(row_errors(actual, expected)) < 0.05
 
 
 def assert_exact(actual, expected):

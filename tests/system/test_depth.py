@@ -6,7 +6,7 @@ transformers is too slow there, so the reference is godwit's own f32 path.
 import json
 
 import numpy as np
-from checkpoints import TYPICAL_ROW_ERROR
+from checkpoints import assert_typical_row_close
 from conftest import run
 from safetensors import safe_open
 
@@ -33,5 +33,5 @@ def test_logits_stay_right_at_depth(godwit, tiny, device, tmp_path):
     fast = windows("fast", 8192)
     assert np.array_equal(fast, windows("fast", 1024))
     # A block or expert chosen differently moves a row far, so the typical row is what is judged.
-    errors = np.linalg.norm(fast - exact, axis=-1) / np.linalg.norm(exact, axis=-1)
-    assert np.median(errors, axis=-1).max() < TYPICAL_ROW_ERROR
+    for found, expected in zip(fast, exact, strict=True):
+        assert_typical_row_close(found, expected)

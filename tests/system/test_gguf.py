@@ -8,7 +8,7 @@ import gguf
 import gguf_export
 import numpy as np
 import pytest
-from checkpoints import TYPICAL_ROW_ERROR, assert_exact, godwit_logits, reference, row_errors
+from checkpoints import assert_exact, assert_typical_row_close, godwit_logits, reference
 from gguf_export import Type, export
 from weight_types import ALL_TYPES, COMMON_TYPES, dequantize, random_weights
 
@@ -138,4 +138,4 @@ def test_types_mixed_tensor_by_tensor(godwit, device, tmp_path, name, first):
     for chunk in (1, 512):
         options = ["--device", device, "--chunk", chunk]
         fast = godwit_logits(godwit, file, model.ids, tmp_path, *options)
-        assert np.median(row_errors(fast, expected)) < TYPICAL_ROW_ERROR
+        assert_typical_row_close(fast, expected)

@@ -12,14 +12,7 @@ import gguf_export
 import numpy as np
 import pytest
 import safetensors.numpy
-from checkpoints import (
-    TYPICAL_ROW_ERROR,
-    assert_exact,
-    godwit_logits,
-    reference,
-    row_errors,
-    run_eval,
-)
+from checkpoints import assert_exact, assert_typical_row_close, godwit_logits, reference, run_eval
 from conftest import run
 from mock_hub import MockHub
 from weight_types import Q2_0, Type, block_weights, dequantize, random_weights
@@ -204,7 +197,7 @@ def test_a_layout_gives_the_logits_of_its_expansion(godwit, device, tmp_path, na
     expected = logits(twin, "--precision", "f32")
     assert_exact(logits(file, "--precision", "f32"), expected)
     for chunk in (1, 512):
-        assert np.median(row_errors(logits(file, "--chunk", chunk), expected)) < TYPICAL_ROW_ERROR
+        assert_typical_row_close(logits(file, "--chunk", chunk), expected)
     if layout.head:
         assert_exact(*(draft_logits(godwit, path, model.ids, tmp_path) for path in (file, twin)))
 

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import (
-    TYPICAL_ROW_ERROR,
     assert_exact,
+    assert_typical_row_close,
     godwit_logits,
     reference,
-    row_errors,
     run_eval,
     save_shards,
 )
@@ -117,7 +116,7 @@ def test_logits_equal_those_of_the_decoded_weights(
         )
 
     assert_exact(logits("--precision", "f32"), expected)
-    assert np.median(row_errors(logits("--chunk", 1), expected)) < TYPICAL_ROW_ERROR
+    assert_typical_row_close(logits("--chunk", 1), expected)
 
 
 def without(suffix):
