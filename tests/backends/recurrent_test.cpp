@@ -213,9 +213,9 @@ TEST_P(Ops, GatedDeltaTakesDraftsBack) {
                             last};
   std::vector<std::pair<const char*, Case>> cases = {{"alone", delta_alone({1, 2, 128, 128})},
                                                      {"odd heads", delta_alone({1, 2, 24, 44})}};
-  // Vulkan's fused kernel takes no snapshots, and rounds differently from the three apart.
+  // Snapshots keep a GPU from fusing the three ops. Only on Vulkan does that change the rounding.
   if (!std::string_view(GetParam().target.name).starts_with("vulkan")) {
-    cases.emplace_back("fused", delta_net({2, 4, 128, 128}, true, 80));
+    cases.emplace_back("three ops", delta_net({2, 4, 128, 128}, true, 80));
   }
   for (const auto& [name, record] : cases) {
     check(fmt::format("{}, phase {}", name, static_cast<int>(last.phase)), drafted,

@@ -240,8 +240,8 @@ struct Batch {
   int own_row;
   StoredQuad x[kTokens];
   GateInputs gates;
-  int snapshot_slot;
-  float norm_gate;
+  float norm_gate;    ///< in the fused form
+  int snapshot_slot;  ///< in the others
 
   __device__ void load(const GatedDelta& op, const Tensor& input, const GatedNorm& norm,
                        const Place& place, const Channels& channels, int first_row, int rows) {
@@ -257,9 +257,10 @@ struct Batch {
     }
     own_row = first_row + min(place.token, count - 1);
     gates.load(op, own_row, place.head);
-    snapshot_slot = op.snapshot_slots ? op.snapshot_slots[own_row] : -1;
     if constexpr (kForm == Form::kFused) {
       norm_gate = Element(norm.gate, own_row, place.head * kDeltaDim + place.col).load();
+    } else {
+      snapshot_slot = op.snapshot_slots ? op.snapshot_slots[own_row] : -1;
     }
   }
 };
@@ -342,14 +343,14 @@ __global__ void __maxnreg__(kForm != Form::kPlain && kTokens > 1 ? 128 : 96)
   Token* tokens = dynamic_shared<Token>() + threadIdx.x / kThreads * kTokens;
   if constexpr (kFused) gathering.prepare();
 
-  // The fused form runs only in programs, where no earlier op touches its state, history or slots.
+  // The fused form runs only in programs, where no earlier op touches its state or history.
   // For the others an earlier kernel may, so until it ends the source slot is only a hint.
   Piece<kForm> state{op, place};
   Window window;
   float gain = 0;
   bool remembers = false;
   if constexpr (kFused) {
-    state.fetch(source_slot(op, run), run, positions);
+    state.fetch(run.slot, run, positions);
     if (place.warp < kInputs) window.load(conv, run, channels.col);
     gain = norm.gain[place.col];
     remembers = has_spare_rows(conv) && keeps_history(op.heads, place);
@@ -387,7 +388,7 @@ __global__ void __maxnreg__(kForm != Form::kPlain && kTokens > 1 ? 128 : 96)
     if (has_token && lane_id() == 0) {
       own.decay = expf(batch.gates.log_decay());
       own.strength = batch.gates.strength();
-      own.snapshot_slot = batch.snapshot_slot;
+      if constexpr (!kFused) own.snapshot_slot = batch.snapshot_slot;
     }
     __syncthreads();
     if (kFused && index == 0) gathering.ready();
@@ -411,7 +412,7 @@ __global__ void __maxnreg__(kForm != Form::kPlain && kTokens > 1 ? 128 : 96)
       }
       if (is_journaled && (kTokens == 1 || index * kTokens + t + 1 == run.rows)) break;
       state.learn(token);
-      if (token.snapshot_slot >= 0) state.store(token.snapshot_slot);
+      if (!kFused && token.snapshot_slot >= 0) state.store(token.snapshot_slot);
     }
     const int done = (index + 1) * kTokens;
     const bool is_last = kTokens == 1 || done >= run.rows;
@@ -463,7 +464,8 @@ void launch_steps(const GatedDelta& op, const Conv& conv, const GatedNorm& norm,
 
 void run_delta_block(const Conv& conv, const GatedDelta& delta, const GatedNorm& norm,
                      Launcher& launcher) {
-  const bool fits = has_full_heads(delta) && is_usual(conv) && conv.dilation == 1;
+  const bool fits = has_full_heads(delta) && is_usual(conv) && conv.dilation == 1 &&
+                    !delta.snapshot_slots && !delta.source_slots;
   if (fits && !goes_by_chunks(delta) && gains_by_fusing(delta.table, launcher.queue())) {
     launch_steps<Form::kFused>(delta, conv, norm, launcher);
     if (!has_spare_rows(conv)) remember(conv.table, conv.x, conv.history, launcher);

@@ -43,7 +43,7 @@ void prepare_heads(const PrepareAttention& attention, const PrepareIndex& index,
                    Launcher& launcher);
 
 /// Three ops, fused where that gains, with the bits that they give apart. The tensors between them
-/// may stay unwritten. No earlier op of the program may touch the state, history, journal or slots.
+/// may stay unwritten. No earlier op of the program may touch the state, history or journal.
 void run_delta_block(const Conv& conv, const GatedDelta& delta, const GatedNorm& norm,
                      Launcher& launcher);
 
