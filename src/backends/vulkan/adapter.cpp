@@ -180,6 +180,7 @@ Adapter::Adapter(const Api& api, VkPhysicalDevice physical) : handle(physical) {
       api, physical, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES);
   driver = fmt::format("{} {}", v12.driverName, v12.driverInfo);
   traits.subgroup_size = static_cast<int>(v11.subgroupSize);
+  traits.shared_bytes = limits.maxComputeSharedMemorySize;
   max_groups = limits.maxComputeWorkGroupCount[0];
   largest_allocation = v11.maxMemoryAllocationSize;
   read_memory(api, *this);
@@ -195,7 +196,7 @@ Adapter::Adapter(const Api& api, VkPhysicalDevice physical) : handle(physical) {
     obstacle = "it lacks subgroups of 4 or more with shuffles and arithmetic";
   } else if (std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]) <
                  kMaxThreads ||
-             limits.maxComputeSharedMemorySize < kSharedBytes) {
+             traits.shared_bytes < kSharedBytes) {
     obstacle = fmt::format("its workgroups hold less than {} threads and {} KB", kMaxThreads,
                            kSharedBytes >> 10);
   }

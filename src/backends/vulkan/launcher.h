@@ -25,6 +25,7 @@ inline constexpr size_t kMaxArgumentBytes = 120;
 
 struct Traits {
   int subgroup_size = 0;
+  size_t shared_bytes = 0;            ///< that a workgroup may have
   bool integer_dot = false;           ///< packed 8-bit dot products
   bool cooperative_matrices = false;  ///< square ones in f16, with f32 sums
   int matrix_side = 0;                ///< theirs: 16 or 8

@@ -2,6 +2,7 @@
 #include "backends/vulkan/shaders/args/attention.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numbers>
 
@@ -19,14 +20,22 @@ constexpr int kFeatureUnit = 256;
 /// A long row is spread over about this many workgroups, which fills the largest GPUs.
 constexpr int kGroupsPerRow = 512;
 
-constexpr int kMatrixQueries = 32;
 constexpr int kMatrixDim = 256;
+/// What the larger tiles on matrices need.
+constexpr size_t kRoomySharedBytes = size_t{48} << 10;
 
-/// The queries that a workgroup takes. Only dense prefill rows are sure to share their keys.
+/// Only dense prefill rows are sure to share their keys. A tile that spans a move of the exact
+/// window's edge walks them twice, which a power of two rows avoids.
+int rows_together(const Attention& op, int most) {
+  if (op.table.phase == Phase::kDecode || op.selection.blocks) return 1;
+  return op.exact.window.span > 0 ? static_cast<int>(std::bit_floor<unsigned>(most)) : most;
+}
+
+/// The queries that a workgroup takes.
 struct Tiling {
   Tiling(const Attention& op, int most_queries)
       : heads(ceil_div(op.group(), ceil_div(op.group(), most_queries))),
-        rows(op.table.phase == Phase::kDecode || op.selection.blocks ? 1 : most_queries / heads),
+        rows(rows_together(op, most_queries / heads)),
         per_row(op.keys.heads * ceil_div(op.group(), heads)) {}
 
   int queries(int multiple) const { return round_up(rows * heads, multiple); }
@@ -77,9 +86,15 @@ bool suits_matrices(const Attention& op, const Traits& traits) {
          traits.threads_across(kSlab) <= kMaxThreads;
 }
 
+/// Each key is gathered and decoded once for this many queries, which shared memory must hold.
+int most_queries_on_matrices(int dim, const Traits& traits) {
+  if (traits.shared_bytes < kRoomySharedBytes) return 32;
+  return std::min(dim <= 128 ? 64 : 48, traits.threads_across(kSlab));
+}
+
 void attend_on_matrices(const Attention& op, Launcher& launcher) {
   const Traits& traits = launcher.traits();
-  const Tiling tiling(op, kMatrixQueries);
+  const Tiling tiling(op, most_queries_on_matrices(op.keys.dim, traits));
   attend(op,
          kernel_for(op, "attention_matrices", traits.threads_across(kSlab), tiling.queries(16),
                     op.keys.dim / kSlab, traits.matrix_side),

@@ -36,6 +36,54 @@ float top, total;
 
 vec4 sums[kQueries];
 
+// A set of four entries is decoded as if all were records, and then the rare exact ones are read
+// again: a branch for each would keep their loads from overlapping. An exact entry is never shorter
+// than a record's codes.
+
+bool are_records(Entry entries[4]) {
+  return all(bvec4(is_record(entries[0]), is_record(entries[1]), is_record(entries[2]),
+                   is_record(entries[3])));
+}
+
+vec4 decode_quad(Entry entry, RecordLayout records, int octet, int part) {
+  return decode_record(records, entry.data, entry.tag, args.keys.plane.dim, octet, part);
+}
+
+// An exact key has zeros after its elements.
+mat2x4 exact_features(Address key, int octet) {
+  const int dim = args.keys.plane.dim;
+  if (key_records().coding >= kTurbo && 8 * octet >= dim) return mat2x4(0);
+  if (kAligned) return load_octet(entry_type(), key, 8 * octet);
+  return mat2x4(read_elements(key, entry_type(), dim, 2 * octet),
+                read_elements(key, entry_type(), dim, 2 * octet + 1));
+}
+
+// The eight features from 8 * octet on.
+void read_keys(Entry entries[4], int octet, out mat2x4 keys[4]) {
+  [[unroll]] for (int k = 0; kCompressed && k < 4; ++k) {
+    keys[k] = mat2x4(decode_quad(entries[k], key_records(), octet, 0),
+                     decode_quad(entries[k], key_records(), octet, 1));
+  }
+  if (are_records(entries)) return;
+  [[unroll]] for (int k = 0; k < 4; ++k) {
+    if (!is_record(entries[k])) keys[k] = exact_features(entries[k].data, octet);
+  }
+}
+
+// The four elements from 4 * quad on.
+mat4 read_values(Entry entries[4], int quad) {
+  mat4 values;
+  [[unroll]] for (int k = 0; kCompressed && k < 4; ++k) {
+    values[k] = decode_quad(entries[k], value_records(), quad >> 1, quad & 1);
+  }
+  if (are_records(entries)) return values;
+  [[unroll]] for (int k = 0; k < 4; ++k) {
+    if (is_record(entries[k])) continue;
+    values[k] = read_elements(entries[k].data, entry_type(), args.keys.plane.dim, quad);
+  }
+  return values;
+}
+
 vec4 add_product(vec4 sum, mat4 matrix, vec4 vector) {
   [[unroll]] for (int i = 0; i < 4; ++i)
     sum = fma(matrix[i], vec4(vector[i]), sum);
@@ -61,8 +109,7 @@ void score(int sets) {
   const int octets = set < sets ? ceil_div(args.features, 8) : 0;
   for (int octet = lane; octet < octets; octet += lanes) {
     mat2x4 keys[4];
-    [[unroll]] for (int k = 0; k < 4; ++k)
-      keys[k] = read_octet(entries[k], key_records(), octet);
+    read_keys(entries, octet, keys);
     [[unroll]] for (int i = 0; i < 2; ++i) {
       const mat4 by_feature = transpose(mat4(keys[0][i], keys[1][i], keys[2][i], keys[3][i]));
       [[unroll]] for (int q = 0; q < kQueries; ++q) {
@@ -102,10 +149,10 @@ void add_values(int sets) {
     sums[q] *= factors[q];
   const int team = thread / value_quads(), quad = thread % value_quads();
   for (int set = team < teams() ? team : sets; set < sets; set += teams()) {
-    mat4 values;
-    [[unroll]] for (int k = 0; k < 4; ++k) {
-      values[k] = read_quad(value_entries[4 * set + k], value_records(), quad);
-    }
+    Entry entries[4];
+    [[unroll]] for (int k = 0; k < 4; ++k)
+      entries[k] = value_entries[4 * set + k];
+    const mat4 values = read_values(entries, quad);
     [[unroll]] for (int q = 0; q < kQueries; ++q) {
       sums[q] = add_product(sums[q], values, scores[q * kSetPitch + set]);
     }

@@ -1,5 +1,5 @@
-// The queries that a workgroup of attention takes, and how it finds and reads their keys and values
-// in any type of cache. Declares `args`, constants 1 to 4 and 8 to 14, and main().
+// The queries that a workgroup of attention takes, and how it finds their keys and values in any
+// type of cache. Declares `args`, constants 1 to 4 and 8 to 14, and main().
 
 #include "lib/attention.glsl"
 #include "lib/cache.glsl"
@@ -108,8 +108,10 @@ int token_of(Tile tile, int key) {
 struct Entry {
   Address data;
   uint tag;
-  bool is_record;
+  bool is_coded;
 };
+
+bool is_record(Entry entry) { return kCompressed && entry.is_coded; }
 
 Entry find_entry(CacheSide side, Tile tile, int token, int64_t index) {
   if (!kCompressed) return Entry(entry_address(side.plane, index), 0, false);
@@ -157,30 +159,6 @@ RecordLayout with_format(RecordLayout records, int format) {
 
 RecordLayout key_records() { return with_format(args.keys.records, kKeyFormat); }
 RecordLayout value_records() { return with_format(args.values.records, kValueFormat); }
-
-// The four elements from 4 * quad on.
-vec4 read_quad(Entry entry, RecordLayout records, int quad) {
-  const int dim = args.keys.plane.dim;
-  if (kCompressed && entry.is_record) {
-    return decode_record(records, entry.data, entry.tag, dim, quad >> 1, quad & 1);
-  }
-  return read_elements(entry.data, entry_type(), dim, quad);
-}
-
-// The eight features from 8 * octet on. An exact entry has zeros after its elements.
-mat2x4 read_octet(Entry entry, RecordLayout records, int octet) {
-  const int dim = args.keys.plane.dim;
-  if (kCompressed && entry.is_record) {
-    return mat2x4(decode_record(records, entry.data, entry.tag, dim, octet, 0),
-                  decode_record(records, entry.data, entry.tag, dim, octet, 1));
-  }
-  if (records.coding >= kTurbo && 8 * octet >= dim) return mat2x4(0);
-  if (!kAligned) {
-    return mat2x4(read_elements(entry.data, entry_type(), dim, 2 * octet),
-                  read_elements(entry.data, entry_type(), dim, 2 * octet + 1));
-  }
-  return load_octet(entry_type(), entry.data, 8 * octet);
-}
 
 int thread;
 

@@ -51,30 +51,36 @@ uvec4 fields(uint word, uint bits) {
 int chunk_of(int dim, int octet) { return octet & (dim >> 5) - 1; }
 int turn_of(int dim, int octet) { return octet >> findLSB(dim >> 5); }
 
-vec4 byte_levels(Address codes, int dim, int octet, int part) {
-  const uvec2 words = WordPairs(codes).at[4 * chunk_of(dim, octet) + turn_of(dim, octet)];
-  return vec4(fields(part == 0 ? words.x : words.y, 8)) - kByteCentre;
+// The words that hold an octet of bytes, or the planes of its chunk of a trellis.
+uvec4 octet_codes(RecordLayout records, Address codes, int dim, int octet) {
+  const int chunk = chunk_of(dim, octet);
+  if (records.coding == kBytes) {
+    return uvec4(WordPairs(codes).at[4 * chunk + turn_of(dim, octet)], 0, 0);
+  }
+  if (records.bits == 2) return uvec4(WordPairs(codes).at[chunk], 0, 0);
+  if (records.bits == 3) return uvec4(WordTriples(codes).at[chunk], 0);
+  return WordQuads(codes).at[chunk];
 }
 
 // Moves four bits of a plane to the bottom of four bytes.
 uint spread(uint plane, int step) { return (plane >> step & 15u) * 0x204081u & 0x01010101u; }
 
-vec4 trellis_levels(RecordLayout records, Address codes, int dim, int octet, int part) {
-  const int chunk = chunk_of(dim, octet), step = 8 * turn_of(dim, octet) + 4 * part;
-  uvec4 planes = uvec4(0);
-  if (records.bits == 4) {
-    planes = WordQuads(codes).at[chunk];
-  } else if (records.bits == 2) {
-    planes.xy = WordPairs(codes).at[chunk];
-  } else {
-    planes.xyz = WordTriples(codes).at[chunk];
-  }
+vec4 trellis_levels(RecordLayout records, uvec4 planes, int step) {
   const uint path = planes.x;
   uint indices = spread(path << 2, step) | spread(path ^ path << 1 ^ path << 3, step) << 1;
   [[unroll]] for (int i = 1; i < 4; ++i)
     indices |= spread(planes[i], step) << i + 1;
   const vec4 offsets = vec4(fields(indices, 8)) - records.levels[0];
   return offsets * (1 + records.levels[1] * offsets * offsets);
+}
+
+// From octet_codes(), which a caller can then load well ahead.
+vec4 decode_codes(RecordLayout records, uvec4 words, uint tag, int dim, int octet, int part) {
+  const vec2 scalars = unpackHalf2x16(tag);
+  const vec4 levels = records.coding == kBytes
+                          ? vec4(fields(part == 0 ? words.x : words.y, 8)) - kByteCentre
+                          : trellis_levels(records, words, 8 * turn_of(dim, octet) + 4 * part);
+  return levels * scalars.x + scalars.y;
 }
 
 vec4 signs(uint octet_bits, int part) { return vec4(fields(octet_bits >> 4 * part, 1)) * 2 - 1; }
@@ -102,8 +108,5 @@ vec4 qjl_features(Address codes, uint tag, int dim, int octet, int part) {
 vec4 decode_record(RecordLayout records, Address codes, uint tag, int dim, int octet, int part) {
   if (records.coding == kTurbo) return turbo_features(records, codes, tag, dim, octet, part);
   if (records.coding == kQjl) return qjl_features(codes, tag, dim, octet, part);
-  const vec2 scalars = unpackHalf2x16(tag);
-  const vec4 levels = records.coding == kBytes ? byte_levels(codes, dim, octet, part)
-                                               : trellis_levels(records, codes, dim, octet, part);
-  return levels * scalars.x + scalars.y;
+  return decode_codes(records, octet_codes(records, codes, dim, octet), tag, dim, octet, part);
 }
