@@ -238,7 +238,7 @@ TEST_P(OffloadOnDevice, AStreamedChunkChangesNoReply) {
 }
 
 TEST_P(OffloadOnDevice, ATrainedModelKeepsItsReplies) {
-  if (GetParam() == DeviceKind::kVulkan) GTEST_SKIP() << "too slow where it is emulated";
+  if (backend_->name().starts_with("llvmpipe")) GTEST_SKIP() << "too slow where it is emulated";
   const auto trained = trained_model();
   if (!exists(trained)) GTEST_SKIP() << trained << " is absent";
   EXPECT_GT(expect_resident_replies(*backend_, *open_checkpoint(trained), every_cache(), 20), 0);
