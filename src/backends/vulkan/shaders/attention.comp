@@ -36,52 +36,37 @@ float top, total;
 
 vec4 sums[kQueries];
 
-// A set of four entries is decoded as if all were records, and then the rare exact ones are read
-// again: a branch for each would keep their loads from overlapping. An exact entry is never shorter
-// than a record's codes.
+// A compressed set of four entries is decoded as if all were records, and then the rare exact ones
+// are read again: a branch for each would keep their loads from overlapping. An exact entry is
+// never shorter than a record's codes.
 
-bool are_records(Entry entries[4]) {
-  return all(bvec4(is_record(entries[0]), is_record(entries[1]), is_record(entries[2]),
-                   is_record(entries[3])));
+bool needs_second_look(Entry entries[4]) {
+  return kCompressed && !all(bvec4(entries[0].is_coded, entries[1].is_coded, entries[2].is_coded,
+                                   entries[3].is_coded));
 }
 
-vec4 decode_quad(Entry entry, RecordLayout records, int octet, int part) {
-  return decode_record(records, entry.data, entry.tag, args.keys.plane.dim, octet, part);
-}
-
-// An exact key has zeros after its elements.
-mat2x4 exact_features(Address key, int octet) {
+// The eight features from 8 * octet on. An exact key has zeros after its elements.
+mat2x4 read_key(Entry key, int octet, bool as_record) {
   const int dim = args.keys.plane.dim;
+  if (as_record) {
+    return mat2x4(decode_record(key_records(), key.data, key.tag, dim, octet, 0),
+                  decode_record(key_records(), key.data, key.tag, dim, octet, 1));
+  }
   if (key_records().coding >= kTurbo && 8 * octet >= dim) return mat2x4(0);
-  if (kAligned) return load_octet(entry_type(), key, 8 * octet);
-  return mat2x4(read_elements(key, entry_type(), dim, 2 * octet),
-                read_elements(key, entry_type(), dim, 2 * octet + 1));
-}
-
-// The eight features from 8 * octet on.
-void read_keys(Entry entries[4], int octet, out mat2x4 keys[4]) {
-  [[unroll]] for (int k = 0; kCompressed && k < 4; ++k) {
-    keys[k] = mat2x4(decode_quad(entries[k], key_records(), octet, 0),
-                     decode_quad(entries[k], key_records(), octet, 1));
+  if (!kAligned) {
+    return mat2x4(read_elements(key.data, entry_type(), dim, 2 * octet),
+                  read_elements(key.data, entry_type(), dim, 2 * octet + 1));
   }
-  if (are_records(entries)) return;
-  [[unroll]] for (int k = 0; k < 4; ++k) {
-    if (!is_record(entries[k])) keys[k] = exact_features(entries[k].data, octet);
-  }
+  return load_octet(entry_type(), key.data, 8 * octet);
 }
 
 // The four elements from 4 * quad on.
-mat4 read_values(Entry entries[4], int quad) {
-  mat4 values;
-  [[unroll]] for (int k = 0; kCompressed && k < 4; ++k) {
-    values[k] = decode_quad(entries[k], value_records(), quad >> 1, quad & 1);
+vec4 read_value(Entry value, int quad, bool as_record) {
+  const int dim = args.keys.plane.dim;
+  if (as_record) {
+    return decode_record(value_records(), value.data, value.tag, dim, quad >> 1, quad & 1);
   }
-  if (are_records(entries)) return values;
-  [[unroll]] for (int k = 0; k < 4; ++k) {
-    if (is_record(entries[k])) continue;
-    values[k] = read_elements(entries[k].data, entry_type(), args.keys.plane.dim, quad);
-  }
-  return values;
+  return read_elements(value.data, entry_type(), dim, quad);
 }
 
 vec4 add_product(vec4 sum, mat4 matrix, vec4 vector) {
@@ -109,7 +94,13 @@ void score(int sets) {
   const int octets = set < sets ? ceil_div(args.features, 8) : 0;
   for (int octet = lane; octet < octets; octet += lanes) {
     mat2x4 keys[4];
-    read_keys(entries, octet, keys);
+    [[unroll]] for (int k = 0; k < 4; ++k)
+      keys[k] = read_key(entries[k], octet, kCompressed);
+    if (needs_second_look(entries)) {
+      [[unroll]] for (int k = 0; k < 4; ++k) {
+        if (!entries[k].is_coded) keys[k] = read_key(entries[k], octet, false);
+      }
+    }
     [[unroll]] for (int i = 0; i < 2; ++i) {
       const mat4 by_feature = transpose(mat4(keys[0][i], keys[1][i], keys[2][i], keys[3][i]));
       [[unroll]] for (int q = 0; q < kQueries; ++q) {
@@ -152,7 +143,14 @@ void add_values(int sets) {
     Entry entries[4];
     [[unroll]] for (int k = 0; k < 4; ++k)
       entries[k] = value_entries[4 * set + k];
-    const mat4 values = read_values(entries, quad);
+    mat4 values;
+    [[unroll]] for (int k = 0; k < 4; ++k)
+      values[k] = read_value(entries[k], quad, kCompressed);
+    if (needs_second_look(entries)) {
+      [[unroll]] for (int k = 0; k < 4; ++k) {
+        if (!entries[k].is_coded) values[k] = read_value(entries[k], quad, false);
+      }
+    }
     [[unroll]] for (int q = 0; q < kQueries; ++q) {
       sums[q] = add_product(sums[q], values, scores[q * kSetPitch + set]);
     }
