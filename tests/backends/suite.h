@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "backends/rig.h"
+#include "emulation.h"
 
 namespace godwit::test {
 
@@ -36,7 +37,7 @@ class Ops : public testing::TestWithParam<Setting> {
   void SetUp() override;
 
   /// Whether the back end is a GPU that runs in software.
-  bool is_emulated() const { return backend_->name().find("llvmpipe") != std::string::npos; }
+  bool is_emulated() const { return names_emulated_gpu(backend_->name()); }
 
   /// Every type on a GPU. The CPU gets those with loops of their own, and one each of the others'
   /// integer and float kinds. An emulated GPU, which is slow to compile a kernel for each, gets one

@@ -1,3 +1,4 @@
+#include "emulation.h"
 #include "engine/benchmark.h"
 #include "engine/card.h"
 #include "engine/layer_check.h"
@@ -238,7 +239,7 @@ TEST_P(OffloadOnDevice, AStreamedChunkChangesNoReply) {
 }
 
 TEST_P(OffloadOnDevice, ATrainedModelKeepsItsReplies) {
-  if (backend_->name().starts_with("llvmpipe")) GTEST_SKIP() << "too slow where it is emulated";
+  if (test::names_emulated_gpu(backend_->name())) GTEST_SKIP() << "too slow where it is emulated";
   const auto trained = trained_model();
   if (!exists(trained)) GTEST_SKIP() << trained << " is absent";
   EXPECT_GT(expect_resident_replies(*backend_, *open_checkpoint(trained), every_cache(), 20), 0);

@@ -5,6 +5,8 @@
 #include <map>
 #include <new>
 
+#include "emulation.h"
+
 namespace {
 
 std::atomic<int64_t> allocations = 0;
@@ -57,7 +59,7 @@ bool may_allocate(const Device& device) {
   return device.name() == "reference" || is_vulkan(device);
 }
 
-bool is_emulated(const Device& device) { return device.name().starts_with("llvmpipe"); }
+bool is_emulated(const Device& device) { return names_emulated_gpu(device.name()); }
 
 int64_t count_allocations(const std::function<void()>& work) {
   const int64_t before = allocations;
